@@ -40,7 +40,8 @@ find_nvcc() {
     ((release >= 1204)) && return
   done
   pip_install cuda --upgrade --target "$deps/cuda" nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 \
-    nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-cuda-culibos==13.0.85
+    nvidia-nvvm==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85 nvidia-cuda-culibos==13.0.85 \
+    nvidia-cuda-nvrtc==13.0.88
   ln -sfn lib "$deps/cuda/nvidia/cu13/lib64" # Where nvcc looks.
   nvcc=$deps/cuda/nvidia/cu13/bin/nvcc
 }
@@ -57,6 +58,8 @@ set_up_tests() {
   pip_install pytest pytest==8.3.5 pytest-xdist==3.6.1 numpy==2.2.6
   # CUDA 12's runtime and assembler, to test with both major versions.
   pip_install cuda12 --upgrade --target "$deps/cuda12" nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.4.131
+  # kspy show needs the first, and the second is what kspy kernels is checked against.
+  pip_install tools --upgrade --target "$deps/tools" nvidia-cuda-nvdisasm==13.2.86 nvidia-cuda-cuobjdump==13.2.86
 }
 
 # build FOLDER [CMAKE OPTIONS...] [-- TARGETS...]

@@ -15,6 +15,7 @@ PREFIX = Path(os.environ.get("KSPY_TEST_PREFIX", TESTS.parent / "build"))
 PROGRAMS = Path(os.environ.get("KSPY_TEST_PROGRAMS", TESTS.parent / "build/programs"))
 KSPY = PREFIX / "bin/kspy"
 LIBRARY = PREFIX / "lib/libkspy.so"
+TOOLS = TESTS.parent / ".deps/tools/nvidia/cu13/bin"  # For a toolkit that lacks nvdisasm and cuobjdump.
 SCENARIOS = PROGRAMS / "scenarios"
 TIMEOUT = int(os.environ.get("KSPY_TEST_TIMEOUT", "240"))  # Only a hang gets near it.
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -111,6 +112,7 @@ class Tracer:
         hidden = ("KSPY_", "RANK", "SLURM_", "PMI", "OMPI_")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
         self.env |= {"TEST_PROGRAMS": str(PROGRAMS), "PYTHONPATH": str(TESTS / "support")}
+        self.env["PATH"] += f":{TOOLS}"
 
     def use_libraries(self, *folders):
         self.env["LD_LIBRARY_PATH"] = ":".join(str(PROGRAMS / folder) for folder in folders)
