@@ -3,56 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cctype>
 #include <charconv>
 #include <unordered_map>
+
+#include "binary/ptx_tokens.h"
 
 namespace kspy::binary {
 namespace {
 
 constexpr std::uint32_t kMaxParamBytes = 32764;
-
-// Words and single punctuation marks. A dot starts a new word, so `.ptr.global` is two.
-class Tokens {
- public:
-  explicit Tokens(std::string_view text) : rest_(text) {}
-
-  // Empty at the end.
-  std::string_view next() {
-    skip_blanks_and_comments();
-    if (rest_.empty()) return {};
-    std::size_t size = 1;
-    if (rest_[0] == '"') {
-      size = std::min(rest_.find('"', 1), rest_.size() - 1) + 1;
-    } else if (rest_[0] == '.' || is_word(rest_[0])) {
-      while (size < rest_.size() && is_word(rest_[size])) ++size;
-    }
-    const std::string_view token = rest_.substr(0, size);
-    rest_.remove_prefix(size);
-    return token;
-  }
-
- private:
-  static bool is_word(char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_' || c == '$' || c == '%';
-  }
-
-  void skip_blanks_and_comments() {
-    while (!rest_.empty()) {
-      std::size_t skipped = 1;
-      if (rest_.starts_with("//")) {
-        skipped = rest_.find_first_of(std::string_view("\n\0", 2));
-      } else if (rest_.starts_with("/*")) {
-        skipped = std::min(rest_.find("*/", 2), rest_.size()) + 2;
-      } else if (static_cast<unsigned char>(rest_[0]) > ' ') {
-        return;
-      }
-      rest_.remove_prefix(std::min(skipped, rest_.size()));
-    }
-  }
-
-  std::string_view rest_;
-};
 
 std::uint32_t to_size(std::string_view token) {
   std::uint32_t value = 0;
@@ -91,7 +50,7 @@ struct Declaration {
 };
 
 // Reads what follows `.param`, through its comma or closing parenthesis.
-Declaration read_declaration(Tokens& tokens) {
+Declaration read_declaration(PtxTokens& tokens) {
   Declaration declared;
   PtxParam& param = declared.param;
   std::uint32_t alignment = 0;
@@ -125,7 +84,7 @@ Declaration read_declaration(Tokens& tokens) {
 }
 
 // Reads what follows the opening parenthesis.
-std::vector<Declaration> read_declarations(Tokens& tokens) {
+std::vector<Declaration> read_declarations(PtxTokens& tokens) {
   std::vector<Declaration> declared;
   while (declared.empty() || !declared.back().is_last) {
     const std::string_view token = tokens.next();
@@ -138,7 +97,7 @@ std::vector<Declaration> read_declarations(Tokens& tokens) {
 
 // Before sm_100, nvcc declares a pointer as a plain .u64. It shows itself by being loaded and then
 // converted to a global address.
-void mark_pointers(Tokens& tokens, std::unordered_map<std::string_view, PtxParam*> by_operand) {
+void mark_pointers(PtxTokens& tokens, std::unordered_map<std::string_view, PtxParam*> by_operand) {
   std::vector<std::string_view> statement;
   int depth = 1;
   for (std::string_view token = tokens.next(); !token.empty() && depth > 0; token = tokens.next()) {
@@ -164,10 +123,10 @@ void mark_pointers(Tokens& tokens, std::unordered_map<std::string_view, PtxParam
 
 std::optional<std::vector<PtxParam>> read_ptx_params(std::string_view ptx, std::string_view kernel) {
   if (ptx.find(kernel) == std::string_view::npos) return std::nullopt;
-  Tokens tokens(ptx);
-  for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
-    if (token != ".entry" || tokens.next() != kernel) continue;
-    token = tokens.next();
+  PtxTokens tokens(ptx);
+  while (tokens.skip_past(".entry")) {
+    if (tokens.next() != kernel) continue;
+    std::string_view token = tokens.next();
     std::vector<Declaration> declared = token == "(" ? read_declarations(tokens) : std::vector<Declaration>();
     while (!token.empty() && token != "{" && token != ";" && token != ".entry") token = tokens.next();
     if (token == ";") continue;  // Only a declaration.

@@ -1,0 +1,125 @@
+#include "analyze/subprocess.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <cstring>
+#include <memory>
+
+#include "analyze/output.h"
+#include "binary/mapped_file.h"
+
+namespace kspy::analyze {
+namespace {
+
+// While it lives, the signals that ask kspy to stop are passed to a child.
+class SignalForwarding {
+ public:
+  explicit SignalForwarding(pid_t pid) {
+    child = pid;
+    for (std::size_t index = 0; index < kSignals.size(); ++index) {
+      before_[index] = std::signal(kSignals[index], [](int number) { kill(child, number); });
+    }
+  }
+  SignalForwarding(const SignalForwarding&) = delete;
+  SignalForwarding& operator=(const SignalForwarding&) = delete;
+  ~SignalForwarding() {
+    for (std::size_t index = 0; index < kSignals.size(); ++index)
+      std::signal(kSignals[index], before_[index]);
+  }
+
+ private:
+  static constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP};
+  static inline std::atomic<pid_t> child;
+
+  std::array<sighandler_t, kSignals.size()> before_{};
+};
+
+std::vector<char*> pointers_to(const std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(),
+                         [](const std::string& word) { return const_cast<char*>(word.c_str()); });
+  return pointers;
+}
+
+std::vector<std::string> environment_with(const std::vector<std::string>& variables) {
+  std::vector<std::string> all = variables;
+  for (char** inherited = environ; *inherited != nullptr; ++inherited) {
+    const std::string_view name(*inherited, std::strcspn(*inherited, "=") + 1);
+    const auto replaces_it = [&](const std::string& variable) { return variable.starts_with(name); };
+    if (std::ranges::none_of(variables, replaces_it)) all.emplace_back(*inherited);
+  }
+  return all;
+}
+
+pid_t start(const Subprocess& program, int output_fd) {
+  const std::string& name = program.arguments.at(0);
+  if (!program.folder.empty() && !std::filesystem::is_directory(program.folder)) {
+    throw std::runtime_error(
+        fmt::format("cannot run {} in {}: no such folder", name, program.folder.native()));
+  }
+  const std::vector<std::string> environment = environment_with(program.variables);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, output_fd, STDOUT_FILENO);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  if (!program.folder.empty()) posix_spawn_file_actions_addchdir_np(&actions, program.folder.c_str());
+  pid_t pid = 0;
+  const int error = posix_spawnp(&pid, name.c_str(), &actions, nullptr, pointers_to(program.arguments).data(),
+                                 pointers_to(environment).data());
+  posix_spawn_file_actions_destroy(&actions);
+  if (error == ENOENT) {
+    const bool is_path = name.find('/') != std::string::npos;
+    throw MissingProgram(
+        fmt::format("cannot run {}: {}", name, is_path ? "no such file" : "it is not in the PATH"));
+  }
+  if (error != 0) throw std::system_error(error, std::generic_category(), "cannot run " + name);
+  return pid;
+}
+
+}  // namespace
+
+void Subprocess::run(int output_fd) const {
+  flush_out();
+  std::signal(SIGCHLD, SIG_DFL);  // If kspy's parent had it ignored, the status would be lost.
+  const pid_t pid = start(*this, output_fd);
+  const SignalForwarding forwarding(pid);
+  int status = 0;
+  if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0)
+    throw log::system_failure("cannot wait for " + arguments[0]);
+  if (WIFSIGNALED(status)) {
+    throw std::runtime_error(
+        fmt::format("{} was ended by a signal: {}", arguments[0], strsignal(WTERMSIG(status))));
+  }
+  if (status != 0)
+    throw std::runtime_error(fmt::format("{} failed with status {}", arguments[0], WEXITSTATUS(status)));
+}
+
+std::string Subprocess::output() const {
+  const int fd = memfd_create("kspy-output", MFD_CLOEXEC);
+  if (fd < 0) throw log::system_failure("cannot make room for the output of " + arguments.at(0));
+  const std::unique_ptr<const int, void (*)(const int*)> closer(&fd, [](const int* open) { close(*open); });
+  run(fd);
+  const auto size = static_cast<std::uint64_t>(lseek(fd, 0, SEEK_END));
+  return std::string(binary::as_text(binary::MappedFile(fd, 0, size).bytes()));
+}
+
+ScratchFolder::ScratchFolder() {
+  std::string name = std::filesystem::absolute(std::filesystem::temp_directory_path()) / "kspy-XXXXXX";
+  if (mkdtemp(name.data()) == nullptr) throw log::system_failure("cannot make the folder " + name);
+  path_ = name;
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+}  // namespace kspy::analyze

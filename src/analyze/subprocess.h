@@ -1,0 +1,47 @@
+// Runs another program, such as nvcc or nvdisasm, to its end. No shell is involved.
+#pragma once
+
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace kspy::analyze {
+
+// So that a caller can add how to get it.
+class MissingProgram : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Its stdin is empty and its stderr is kspy's. A signal that would end kspy goes to the program instead,
+// so that the caller gets an exception and removes its files. So run one at a time.
+//
+// Both ways to run it throw MissingProgram, or std::runtime_error if it does not exit with 0.
+struct Subprocess {
+  std::vector<std::string> arguments;  // The first is looked up in the PATH.
+  std::filesystem::path folder;        // Empty for kspy's own.
+  std::vector<std::string> variables;  // NAME=VALUE, over kspy's own.
+
+  // What it wrote to stdout.
+  std::string output() const;
+
+  // Its stdout goes to that descriptor, such as STDOUT_FILENO.
+  void run(int output_fd) const;
+};
+
+// A new folder in $TMPDIR for a program's files. It is removed with all that it holds.
+class ScratchFolder {
+ public:
+  ScratchFolder();
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace kspy::analyze

@@ -1,0 +1,21 @@
+// The kernels of a PTX module, and one of them as a module of its own.
+//
+// Lines may end in LF, in CRLF, or in NUL as they do inside a cubin. Both functions throw FormatError.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "binary/bytes.h"
+
+namespace kspy::binary {
+
+// The symbols of the kernels that it defines, in order. They point into `ptx`.
+std::vector<std::string_view> ptx_kernels(std::string_view ptx);
+
+// A module that ptxas accepts, with that kernel and whatever it names, however indirectly. Comments
+// and line directives stay. DWARF does not, since it describes the whole module.
+std::string extract_ptx(std::string_view ptx, std::string_view kernel);
+
+}  // namespace kspy::binary
