@@ -48,6 +48,18 @@ class NameTable {
 
 }  // namespace
 
+std::vector<Attribute> read_attributes(Bytes section) {
+  std::vector<Attribute> attributes;
+  for (std::uint64_t offset = 0; offset < section.size();) {
+    const auto record = read<InfoRecord>(section, offset, "a kernel attribute");
+    const Bytes payload = slice(section, offset + sizeof record,
+                                record.format == kFormatWithPayload ? record.value : 0, "a kernel attribute");
+    attributes.push_back({record.attribute, record.value, payload});
+    offset += sizeof record + payload.size();
+  }
+  return attributes;
+}
+
 Cubin::Cubin(Bytes bytes) : bytes_(bytes), header_(read<Elf64_Ehdr>(bytes, 0, "the cubin's header")) {
   if (read<std::uint32_t>(bytes, 0, "the cubin's header") != kElfMagic || header_.e_machine != EM_CUDA ||
       header_.e_ident[EI_CLASS] != ELFCLASS64) {
@@ -78,7 +90,10 @@ void Cubin::read_symbols(const Elf64_Shdr& table, const Elf64_Shdr& names) {
     const auto symbol = read<Elf64_Sym>(symbols, offset, "a symbol");
     if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC) continue;
     const std::string_view name = name_table.at(symbol.st_name);
-    if ((symbol.st_other & kKernelSymbol) != 0 && symbol.st_shndx != SHN_UNDEF) kernels_.push_back(name);
+    if ((symbol.st_other & kKernelSymbol) != 0 && symbol.st_shndx != SHN_UNDEF) {
+      kernels_.push_back(name);
+      kernel_symbols_.push_back(static_cast<std::uint32_t>(offset / sizeof symbol));
+    }
     const bool device_runtime = name.starts_with("__cudaCDP2") || name.starts_with("cuda");
     if (device_runtime &&
         (name.find("LaunchDevice") != std::string_view::npos || name == "cudaGraphLaunch")) {
@@ -95,6 +110,21 @@ bool Cubin::has_kernel(std::string_view name) const {
   return std::ranges::find(kernels_, name) != kernels_.end();
 }
 
+std::uint32_t Cubin::symbol_of(std::string_view kernel) const {
+  const auto found = std::ranges::find(kernels_, kernel);
+  if (found == kernels_.end()) throw FormatError("the cubin does not hold the kernel");
+  return kernel_symbols_[static_cast<std::size_t>(found - kernels_.begin())];
+}
+
+Elf64_Sym Cubin::symbol(std::uint64_t index) const {
+  return read<Elf64_Sym>(section(".symtab"), index * sizeof(Elf64_Sym), "a symbol");
+}
+
+std::uint64_t Cubin::section_size(std::string_view name) const {
+  const auto found = sections_.find(name);
+  return found == sections_.end() ? 0 : found->second.sh_size;
+}
+
 Bytes Cubin::contents(const Elf64_Shdr& section) const {
   return occupies_bytes(section) ? slice(bytes_, section.sh_offset, section.sh_size, "a section") : Bytes();
 }
@@ -109,17 +139,12 @@ std::vector<Param> Cubin::params(std::string_view kernel) const {
   if (info.empty()) throw FormatError("the cubin does not describe the kernel's parameters");
   std::map<std::uint16_t, Param> by_ordinal;
   std::uint32_t declared_end = 0;
-  for (std::uint64_t offset = 0; offset < info.size();) {
-    const auto record = read<InfoRecord>(info, offset, "a kernel attribute");
-    offset += sizeof record;
-    if (record.attribute == kParamBytes) declared_end = record.value;
-    if (record.format != kFormatWithPayload) continue;
-    const Bytes payload = slice(info, offset, record.value, "a kernel attribute");
-    offset += payload.size();
-    if (record.attribute != kParamInfo && record.attribute != kLargeParamInfo) continue;
-    const auto param = read<ParamInfo>(payload, 0, "a parameter's description");
+  for (const Attribute& attribute : read_attributes(info)) {
+    if (attribute.id == kParamBytes) declared_end = attribute.value;
+    if (attribute.id != kParamInfo && attribute.id != kLargeParamInfo) continue;
+    const auto param = read<ParamInfo>(attribute.payload, 0, "a parameter's description");
     by_ordinal[param.ordinal] = {param.offset,
-                                 record.attribute == kParamInfo ? param.packed >> 18 : param.packed & 0xFFFF};
+                                 attribute.id == kParamInfo ? param.packed >> 18 : param.packed & 0xFFFF};
   }
 
   // The traced process copies by these sizes, so a layout that does not add up must not get out.

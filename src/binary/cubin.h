@@ -12,6 +12,16 @@
 
 namespace kspy::binary {
 
+// A record of .nv.info or .nv.compat. It has a value or a payload.
+struct Attribute {
+  std::uint8_t id = 0;
+  std::uint16_t value = 0;
+  Bytes payload;
+};
+
+// Throws FormatError.
+std::vector<Attribute> read_attributes(Bytes section);
+
 // A view of bytes that must outlive it. Every member throws FormatError on damage.
 class Cubin {
  public:
@@ -20,6 +30,12 @@ class Cubin {
   std::uint32_t architecture() const;
   const std::vector<std::string_view>& kernels() const { return kernels_; }
   bool has_kernel(std::string_view name) const;
+  const Elf64_Ehdr& header() const { return header_; }
+
+  // Where each of kernels() is in the symbol table.
+  const std::vector<std::uint32_t>& kernel_symbols() const { return kernel_symbols_; }
+  std::uint32_t symbol_of(std::string_view kernel) const;
+  Elf64_Sym symbol(std::uint64_t index) const;
 
   // In declaration order. Offsets are read, never computed: they depend on the architecture.
   std::vector<Param> params(std::string_view kernel) const;
@@ -30,6 +46,9 @@ class Cubin {
   // Empty if there is no such section.
   Bytes section(std::string_view name) const;
 
+  // Also of a section that describes device memory, and has no bytes here.
+  std::uint64_t section_size(std::string_view name) const;
+
  private:
   Bytes contents(const Elf64_Shdr& section) const;
   void read_symbols(const Elf64_Shdr& table, const Elf64_Shdr& names);
@@ -38,6 +57,7 @@ class Cubin {
   Elf64_Ehdr header_;
   std::unordered_map<std::string_view, Elf64_Shdr> sections_;
   std::vector<std::string_view> kernels_;
+  std::vector<std::uint32_t> kernel_symbols_;
   bool launches_from_device_ = false;
 };
 

@@ -12,6 +12,7 @@ namespace {
 struct Job {
   std::string mangled;
   std::string demangled;
+  int options = DMGL_PARAMS | DMGL_ANSI | DMGL_VERBOSE | DMGL_NO_RECURSE_LIMIT;
   bool succeeded = false;
 };
 
@@ -35,9 +36,7 @@ void* run(void* argument) {
     }
   };
   try {
-    job.succeeded = cplus_demangle_v3_callback(job.mangled.c_str(),
-                                               DMGL_PARAMS | DMGL_ANSI | DMGL_VERBOSE | DMGL_NO_RECURSE_LIMIT,
-                                               append, &job.demangled) != 0;
+    job.succeeded = cplus_demangle_v3_callback(job.mangled.c_str(), job.options, append, &job.demangled) != 0;
   } catch (const std::length_error&) {
     job.succeeded = false;
   }
@@ -54,17 +53,26 @@ void run_on_large_stack(Job& job) {
   pthread_attr_destroy(&attributes);
 }
 
+std::string finish(Job job) {
+  if (job.mangled.size() <= 1024) {
+    run(&job);
+  } else if (job.mangled.size() <= kMaxMangledSize) {
+    run_on_large_stack(job);
+  }
+  return job.succeeded ? job.demangled : job.mangled;
+}
+
 }  // namespace
 
 std::string demangle(std::string_view symbol) {
   Job job{std::string(without_static_prefix(symbol)), {}};
-  if (!job.mangled.starts_with("_Z") || symbol.size() > kMaxMangledSize) return job.mangled;
-  if (job.mangled.size() <= 1024) {
-    run(&job);
-  } else {
-    run_on_large_stack(job);
-  }
-  return job.succeeded ? job.demangled : job.mangled;
+  return job.mangled.starts_with("_Z") ? finish(std::move(job)) : job.mangled;
+}
+
+std::string demangle_type(std::string_view name) {
+  Job job{std::string(name), {}};
+  job.options |= DMGL_TYPES;
+  return finish(std::move(job));
 }
 
 }  // namespace kspy::binary

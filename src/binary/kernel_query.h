@@ -1,25 +1,63 @@
 // KERNEL, as users write it in every command.
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "binary/kernel_name.h"
 
 namespace kspy::binary {
 
-// A symbol, a label, a C++ spelling, a substring in any letter case, or `regex:...`.
+// How well a query fits a kernel, from worst to best. A lookup keeps only the best fits.
+enum class Fit : std::uint8_t {
+  kNone,
+  kPart,       // A substring, or a regular expression.
+  kType,       // A typeid name of one template argument, or of the function's type.
+  kTail,       // The name without some of its namespaces, or without its last template arguments.
+  kName,       // ns::axpy
+  kLabel,      // add<bf16>
+  kInstance,   // axpy<float>, for ns::axpy<float>
+  kQualified,  // ns::axpy<float>, with or without its parameters
+  kSymbol,
+};
+
+// Several things fit where one is needed. The choices are shown under the message, one a line.
+struct Ambiguity : std::runtime_error {
+  Ambiguity(const std::string& message, std::vector<std::string> lines)
+      : std::runtime_error(message), choices(std::move(lines)) {}
+
+  std::vector<std::string> choices;
+};
+
+// A symbol, a label, a C++ spelling, a typeid name, a substring in any letter case, or `regex:...`.
 class KernelQuery {
  public:
   // Throws std::invalid_argument if it is empty or a bad regular expression.
   explicit KernelQuery(std::string_view text);
 
-  bool matches(const KernelName& kernel) const;
+  const std::string& text() const { return text_; }
+  Fit fit(const KernelName& kernel) const;
+  bool matches(const KernelName& kernel) const { return fit(kernel) != Fit::kNone; }
+
+  // The indices of those that fit best: an exact match wins.
+  std::vector<std::size_t> best_of(std::span<const KernelName> kernels) const;
+
+  // The one symbol that is meant. Throws Ambiguity, or std::runtime_error if none fits. Both name `place`.
+  std::string choose(std::span<const std::string_view> symbols, std::string_view place) const;
 
  private:
   class Regex;
 
+  bool is_part_of(const KernelName& kernel) const;
+
+  std::string text_;
+  std::vector<std::string> readings_;  // In normal spelling: as typed, and with typeid names decoded.
+  std::string type_;                   // In normal spelling, if the whole text is a typeid name.
   std::string lowercase_;
   std::string canonical_;
   std::shared_ptr<const Regex> regex_;

@@ -7,6 +7,9 @@
 
 namespace kspy::binary {
 
+// Whether it can be part of an identifier or a number.
+bool is_word(char c);
+
 // Splits at each `separator` that is outside all brackets, and trims the pieces. No text gives no pieces.
 std::vector<std::string_view> split_top_level(std::string_view text, std::string_view separator);
 
