@@ -11,7 +11,6 @@
 #include <atomic>
 #include <csignal>
 #include <cstring>
-#include <memory>
 
 #include "analyze/output.h"
 #include "binary/mapped_file.h"
@@ -42,6 +41,26 @@ class SignalForwarding {
   std::array<sighandler_t, kSignals.size()> before_{};
 };
 
+// Unlike a pipe, it needs no reader while the program runs.
+class MemoryFile {
+ public:
+  MemoryFile() : fd_(memfd_create("kspy-output", MFD_CLOEXEC)) {
+    if (fd_ < 0) throw log::system_failure("cannot make room for a program's output");
+  }
+  MemoryFile(const MemoryFile&) = delete;
+  MemoryFile& operator=(const MemoryFile&) = delete;
+  ~MemoryFile() { close(fd_); }
+
+  int fd() const { return fd_; }
+  std::string text() const {
+    const auto size = static_cast<std::uint64_t>(lseek(fd_, 0, SEEK_END));
+    return std::string(binary::as_text(binary::MappedFile(fd_, 0, size).bytes()));
+  }
+
+ private:
+  int fd_;
+};
+
 std::vector<char*> pointers_to(const std::vector<std::string>& words) {
   std::vector<char*> pointers(words.size() + 1);
   std::ranges::transform(words, pointers.begin(),
@@ -59,7 +78,7 @@ std::vector<std::string> environment_with(const std::vector<std::string>& variab
   return all;
 }
 
-pid_t start(const Subprocess& program, int output_fd) {
+pid_t start(const Subprocess& program, int output_fd, int error_fd) {
   const std::string& name = program.arguments.at(0);
   if (!program.folder.empty() && !std::filesystem::is_directory(program.folder)) {
     throw std::runtime_error(
@@ -69,6 +88,7 @@ pid_t start(const Subprocess& program, int output_fd) {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, output_fd, STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, error_fd, STDERR_FILENO);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   if (!program.folder.empty()) posix_spawn_file_actions_addchdir_np(&actions, program.folder.c_str());
   pid_t pid = 0;
@@ -86,10 +106,10 @@ pid_t start(const Subprocess& program, int output_fd) {
 
 }  // namespace
 
-void Subprocess::run(int output_fd) const {
+void Subprocess::run(int output_fd, int error_fd) const {
   flush_out();
   std::signal(SIGCHLD, SIG_DFL);  // If kspy's parent had it ignored, the status would be lost.
-  const pid_t pid = start(*this, output_fd);
+  const pid_t pid = start(*this, output_fd, error_fd);
   const SignalForwarding forwarding(pid);
   int status = 0;
   if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0)
@@ -103,12 +123,20 @@ void Subprocess::run(int output_fd) const {
 }
 
 std::string Subprocess::output() const {
-  const int fd = memfd_create("kspy-output", MFD_CLOEXEC);
-  if (fd < 0) throw log::system_failure("cannot make room for the output of " + arguments.at(0));
-  const std::unique_ptr<const int, void (*)(const int*)> closer(&fd, [](const int* open) { close(*open); });
-  run(fd);
-  const auto size = static_cast<std::uint64_t>(lseek(fd, 0, SEEK_END));
-  return std::string(binary::as_text(binary::MappedFile(fd, 0, size).bytes()));
+  const MemoryFile file;
+  run(file.fd());
+  return file.text();
+}
+
+std::string Subprocess::all_output() const {
+  const MemoryFile file;
+  try {
+    run(file.fd(), file.fd());
+  } catch (const std::runtime_error&) {
+    std::fputs(file.text().c_str(), stderr);
+    throw;
+  }
+  return file.text();
 }
 
 ScratchFolder::ScratchFolder() {

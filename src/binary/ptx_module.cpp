@@ -1,6 +1,7 @@
 #include "binary/ptx_module.h"
 
 #include <algorithm>
+#include <cctype>
 #include <unordered_map>
 
 #include "binary/ptx_statements.h"
@@ -54,21 +55,6 @@ std::vector<bool> find_needed(const std::vector<PtxStatement>& statements, std::
   return needed;
 }
 
-// Lines end in LF, and a run of empty ones, such as a cubin has where comments were, becomes one.
-std::string with_plain_lines(std::string_view text) {
-  std::string plain;
-  plain.reserve(text.size());
-  for (const char c : text) {
-    if (c == '\r') continue;
-    if (c != '\n' && c != '\0') {
-      plain += c;
-    } else if (!plain.empty() && !plain.ends_with("\n\n")) {
-      plain += '\n';
-    }
-  }
-  return plain;
-}
-
 }  // namespace
 
 std::vector<std::string_view> ptx_kernels(std::string_view ptx) {
@@ -80,6 +66,23 @@ std::vector<std::string_view> ptx_kernels(std::string_view ptx) {
     if (has_body(tokens)) kernels.push_back(name);
   }
   return kernels;
+}
+
+std::string plain_ptx(std::string_view ptx) {
+  constexpr std::string_view kHexDigits = "0123456789abcdef";
+  std::string plain;
+  plain.reserve(ptx.size());
+  for (const char c : ptx) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (c == '\n' || c == '\0') {
+      if (!plain.empty() && !plain.ends_with("\n\n")) plain += '\n';
+    } else if (c == '\t' || (byte >= ' ' && byte <= '~')) {
+      plain += c;
+    } else if (std::isspace(byte) == 0) {
+      plain += {'\\', 'x', kHexDigits[byte >> 4], kHexDigits[byte & 15]};
+    }
+  }
+  return plain;
 }
 
 std::string extract_ptx(std::string_view ptx, std::string_view kernel) {
@@ -105,7 +108,7 @@ std::string extract_ptx(std::string_view ptx, std::string_view kernel) {
   }
   if (!strings.empty()) code += "\n\t.section\t.debug_str\n\t{" + strings + "\n\t}";
   if (is_debug) code += kEmptyDwarf;
-  return with_plain_lines(code + '\n');
+  return plain_ptx(code + '\n');
 }
 
 }  // namespace kspy::binary

@@ -119,6 +119,12 @@ TEST(PtxModule, WhatOnlyAPersonWouldWrite) {
   EXPECT_EQ(Cubin(as_bytes(cubin)).kernels(), Names{"kernel"});
 }
 
+TEST(PtxModule, ACommentThatIsNotAsciiIsEscapedForPtxas) {
+  const std::string module = extract_ptx(kHeader + ".entry k() { // caf\xC3\xA9 \x1B[0m\r\nret; }", "k");
+  EXPECT_NE(module.find("// caf\\xc3\\xa9 \\x1b[0m\n"), std::string::npos);
+  EXPECT_NO_THROW(assembled(module));
+}
+
 TEST(PtxModule, BadInputIsRefused) {
   EXPECT_THROW(extract_ptx("int main() {}", "main"), FormatError);
   EXPECT_THROW(extract_ptx(kHeader + ".func f() { ret; }", "f"), FormatError);
