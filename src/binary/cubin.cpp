@@ -120,6 +120,14 @@ Elf64_Sym Cubin::symbol(std::uint64_t index) const {
   return read<Elf64_Sym>(section(".symtab"), index * sizeof(Elf64_Sym), "a symbol");
 }
 
+std::vector<std::string_view> Cubin::kept_ptx() const {
+  std::vector<std::string_view> modules;
+  for (const auto& [name, header] : sections_) {
+    if (name.starts_with(".nv_debug_ptx_txt")) modules.push_back(as_text(contents(header)));
+  }
+  return modules;
+}
+
 std::uint64_t Cubin::section_size(std::string_view name) const {
   const auto found = sections_.find(name);
   return found == sections_.end() ? 0 : found->second.sh_size;

@@ -46,6 +46,10 @@ class Cubin {
   // Empty if there is no such section.
   Bytes section(std::string_view name) const;
 
+  // The PTX that it was compiled from, with NUL for newline, under -lineinfo and -G. A linked cubin has
+  // several.
+  std::vector<std::string_view> kept_ptx() const;
+
   // Also of a section that describes device memory, and has no bytes here.
   std::uint64_t section_size(std::string_view name) const;
 

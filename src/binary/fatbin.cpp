@@ -3,7 +3,7 @@
 #include <lz4.h>
 #include <zstd.h>
 
-#include <cstring>
+#include <array>
 
 #include "binary/extent.h"
 
@@ -31,6 +31,8 @@ static_assert(sizeof(EntryHeader) == 64);
 constexpr std::uint64_t kLz4 = 0x2000;
 constexpr std::uint64_t kZstd = 0x8000;
 constexpr std::uint64_t kObfuscated = 0x10000;
+constexpr std::uint64_t kForOneDevice = 0x100000;
+constexpr std::uint64_t kForOneFamily = 0x200000;
 
 // The best that each format can do. Checked before anything is allocated.
 constexpr std::uint64_t kMaxLz4Ratio = 255;
@@ -50,6 +52,20 @@ Bytes container_at(Bytes bytes) {
 }
 
 }  // namespace
+
+char FatbinEntry::suffix() const {
+  if ((flags & kForOneDevice) != 0) return 'a';
+  return (flags & kForOneFamily) != 0 ? 'f' : '\0';
+}
+
+std::string_view FatbinEntry::ptxas_options() const {
+  constexpr const char* kWhat = "a fatbin entry's list of options";
+  if (kind != CodeKind::kPtx || header.empty()) return {};
+  const std::uint32_t place = read<EntryHeader>(header, 0, kWhat).options_offset;
+  if (place == 0) return {};
+  const auto [offset, size] = read<std::array<std::uint32_t, 2>>(header, place, kWhat);
+  return size == 0 ? "" : c_string(slice(header, offset, size, kWhat), 0, kWhat);
+}
 
 Bytes FatbinEntry::contents(std::vector<std::byte>& storage) const {
   if ((flags & kObfuscated) != 0) throw FormatError("the fatbin entry is obfuscated");
@@ -81,32 +97,13 @@ std::vector<FatbinEntry> read_fatbin(Bytes bytes) {
     if (header.header_size < sizeof header) throw FormatError("a fatbin entry's header is too short");
     const Bytes payload = slice(rest, header.header_size, header.payload_size, "a fatbin entry");
     const bool compressed = (header.flags & (kLz4 | kZstd)) != 0;
-    entries.push_back(
-        {kind_of(header), header.architecture, header.flags,
-         compressed ? header.inflated_size : payload.size(),
-         compressed ? slice(payload, 0, header.compressed_size, "a compressed entry") : payload});
+    entries.push_back({kind_of(header), header.architecture, header.flags,
+                       compressed ? header.inflated_size : payload.size(),
+                       compressed ? slice(payload, 0, header.compressed_size, "a compressed entry") : payload,
+                       rest.first(header.header_size)});
     rest = rest.subspan(header.header_size + payload.size());
   }
   return entries;
-}
-
-std::vector<Bytes> find_fatbins(Bytes file) {
-  constexpr std::string_view kSignature("\x50\xED\x55\xBA\x01\x00\x10\x00", 8);
-  std::vector<Bytes> containers;
-  while (!file.empty()) {
-    const void* found = memmem(file.data(), file.size(), kSignature.data(), kSignature.size());
-    if (found == nullptr) break;
-    file = file.subspan(static_cast<std::size_t>(static_cast<const std::byte*>(found) - file.data()));
-    try {
-      read_fatbin(file);
-      containers.push_back(container_at(file));
-      file = file.subspan(containers.back().size());
-    } catch (const FormatError&) {
-      // The signature also occurs in code that builds or checks fatbins.
-      file = file.subspan(kSignature.size());
-    }
-  }
-  return containers;
 }
 
 }  // namespace kspy::binary

@@ -19,6 +19,13 @@ struct FatbinEntry {
   std::uint64_t flags = 0;
   std::uint64_t inflated_size = 0;
   Bytes stored;
+  Bytes header;  // Empty for code that came in no container.
+
+  // 'a', 'f' or NUL, as in sm_90a.
+  char suffix() const;
+
+  // For PTX, what ptxas is to be told when the driver compiles it. Throws FormatError.
+  std::string_view ptxas_options() const;
 
   // The code itself, inflated into `storage` if it is compressed. Throws FormatError.
   Bytes contents(std::vector<std::byte>& storage) const;
@@ -26,8 +33,5 @@ struct FatbinEntry {
 
 // Lists the container at the start of `bytes`, and inflates nothing. Throws FormatError.
 std::vector<FatbinEntry> read_fatbin(Bytes bytes);
-
-// Every container within a file of any kind. Libraries keep them in sections of many names.
-std::vector<Bytes> find_fatbins(Bytes file);
 
 }  // namespace kspy::binary

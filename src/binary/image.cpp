@@ -12,18 +12,16 @@ constexpr std::uint64_t kDebugBuild = 0x2;
 
 }  // namespace
 
-Image::Image(Bytes bytes) {
-  const auto magic = read<std::uint32_t>(bytes, 0, "the image's header");
-  if (magic == kContainerMagic) {
-    entries_ = read_fatbin(bytes);
-  } else if (magic == kElfMagic) {
-    entries_.push_back({CodeKind::kCubin, 0, kDebugBuild, bytes.size(), bytes});
-  } else {
-    const std::string_view text = c_string(bytes, 0, "the PTX");
-    if (text.find(".version") == std::string_view::npos) throw FormatError("not a fatbin, a cubin or PTX");
-    entries_.push_back({CodeKind::kPtx, 0, 0, text.size(), as_bytes(text)});
-  }
+std::vector<FatbinEntry> read_entries(Bytes image) {
+  const auto magic = read<std::uint32_t>(image, 0, "the image's header");
+  if (magic == kContainerMagic) return read_fatbin(image);
+  if (magic == kElfMagic) return {{CodeKind::kCubin, 0, kDebugBuild, image.size(), image}};
+  const std::string_view text = c_string(image, 0, "the PTX");
+  if (text.find(".version") == std::string_view::npos) throw FormatError("not a fatbin, a cubin or PTX");
+  return {{CodeKind::kPtx, 0, 0, text.size(), as_bytes(text)}};
 }
+
+Image::Image(Bytes bytes) : entries_(read_entries(bytes)) {}
 
 std::vector<const FatbinEntry*> Image::candidates(CodeKind kind, std::uint32_t architecture) const {
   std::vector<const FatbinEntry*> found;

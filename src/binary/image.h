@@ -13,6 +13,9 @@
 
 namespace kspy::binary {
 
+// A cubin or PTX is one entry, of architecture 0. `image` may run on past its end. Throws FormatError.
+std::vector<FatbinEntry> read_entries(Bytes image);
+
 // A view of bytes that must outlive it. It keeps the entry that it inflated last. Every member
 // throws FormatError on damage. An `architecture` of 0 means that there is no device to choose by.
 class Image {

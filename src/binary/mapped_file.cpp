@@ -28,6 +28,10 @@ void MappedFile::map(int fd, std::uint64_t offset, std::uint64_t size) {
   pages_ = Bytes(static_cast<const std::byte*>(pages), skipped_ + size);
 }
 
+void MappedFile::release_pages() const {
+  madvise(const_cast<std::byte*>(pages_.data()), pages_.size(), MADV_DONTNEED);
+}
+
 MappedFile::~MappedFile() {
   if (!pages_.empty()) munmap(const_cast<std::byte*>(pages_.data()), pages_.size());
 }

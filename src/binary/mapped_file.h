@@ -20,6 +20,9 @@ class MappedFile {
 
   Bytes bytes() const { return pages_.subspan(skipped_); }
 
+  // Takes the pages that were read off this process's account. They can still be read.
+  void release_pages() const;
+
  private:
   void map(int fd, std::uint64_t offset, std::uint64_t size);
 

@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "binary/kernel_query.h"
 #include "cli/command.h"
 #include "log/diagnostics.h"
 
@@ -32,12 +33,21 @@ int split_off_program(const Command& command, int argc, char** argv) {
   return own;
 }
 
+void list_choices(const binary::Ambiguity& ambiguity) {
+  constexpr std::size_t kMaxListed = 20;
+  const std::size_t count = ambiguity.choices.size();
+  log::say("{}", ambiguity.what());
+  for (std::size_t index = 0; index < std::min(count, kMaxListed); ++index)
+    log::say("  {}", ambiguity.choices[index]);
+  if (count > kMaxListed) log::say("  and {} more", count - kMaxListed);
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("kspy: strace for CUDA kernels", "kspy");
   app.set_version_flag("--version", "kspy " KSPY_VERSION);
   app.require_subcommand(0, 1);
-  const std::vector<Command> commands = {add_run(app),     add_ctl(app),    add_print(app),
-                                         add_summary(app), add_doctor(app), add_collect(app)};
+  const std::vector<Command> commands = {add_run(app),     add_ctl(app),  add_print(app),  add_summary(app),
+                                         add_kernels(app), add_show(app), add_doctor(app), add_collect(app)};
   app.footer(kExamples);
   const auto chosen = std::ranges::find_if(
       commands, [&](const Command& command) { return argc > 1 && command.parser->get_name() == argv[1]; });
@@ -54,6 +64,8 @@ int dispatch(int argc, char** argv) {
              is_hidden                  ? "run "
              : chosen != commands.end() ? chosen->parser->get_name() + " "
                                         : "");
+  } catch (const binary::Ambiguity& ambiguity) {
+    list_choices(ambiguity);
   } catch (const std::exception& error) {
     log::say("{}", error.what());
   }

@@ -4,6 +4,7 @@
 #include <lz4.h>
 #include <zstd.h>
 
+#include "binary/code_file.h"
 #include "binary/extent.h"
 #include "support/files.h"
 
@@ -105,9 +106,10 @@ TEST(Image, ADeclaredSizeIsNotTrusted) {
 TEST(Image, FatbinsAreFoundAmongOtherBytes) {
   const std::string fatbin = mixed_fatbin();
   const std::string file = "junk" + fatbin.substr(0, 16) + std::string(64, '\0') + fatbin + "more" + fatbin;
-  const std::vector<Bytes> found = find_fatbins(as_bytes(file));
-  ASSERT_EQ(found.size(), 2);
-  EXPECT_EQ(as_text(found[1]), fatbin);
+  const FoundCode found = find_code(as_bytes(file));
+  ASSERT_EQ(found.images.size(), 2);
+  EXPECT_EQ(file.substr(found.images[1].offset), fatbin);
+  EXPECT_TRUE(found.damage.empty());
 }
 
 TEST(Image, ExtentIsFoundFromTheStartAlone) {

@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "binary/code_file.h"
 #include "binary/image.h"
 #include "binary/kernel_name.h"
 #include "support/files.h"
@@ -41,9 +42,9 @@ void read_cubin(const Cubin& cubin, Tally& tally) {
 void read_library(const std::string& path, Tally& tally) {
   const MappedFile file(path);
   std::vector<std::byte> storage;
-  for (const Bytes fatbin : find_fatbins(file.bytes())) {
+  for (const FoundImage& image : find_code(file.bytes()).images) {
     ++tally.fatbins;
-    for (const FatbinEntry& entry : read_fatbin(fatbin)) {
+    for (const FatbinEntry& entry : image.entries) {
       ++tally.entries;
       if (entry.kind == CodeKind::kPtx) read_ptx(as_text(entry.contents(storage)), tally);
       if (entry.kind != CodeKind::kCubin) continue;

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "binary/cubin.h"
 #include "fuzz/targets.h"
 #include "support/corpus.h"
 #include "support/files.h"
@@ -31,6 +32,19 @@ TEST(Property, DamagedCubins) { feed_damaged(fuzz_cubin, fixture("other_kernels_
 TEST(Property, DamagedPtx) { feed_damaged(fuzz_ptx, fixture("kernels.ptx"), 1000); }
 
 TEST(Property, DamagedDebugInfo) { feed_damaged(fuzz_cubin, fixture("described.cubin"), 5000); }
+
+TEST(Property, DamagedLineTables) {
+  const std::string cubin = fixture("code/shown.cubin");
+  const binary::Bytes lines = binary::Cubin(binary::as_bytes(cubin)).section(".debug_line");
+  const auto start = static_cast<std::size_t>(lines.data() - binary::as_bytes(cubin).data());
+  std::mt19937 random(3);
+  for (int round = 0; round < 3000; ++round) {
+    std::string damaged = cubin;
+    for (int edit = 0; edit <= round % 4; ++edit)
+      damaged[start + random() % lines.size()] = static_cast<char>(random());
+    ASSERT_NO_THROW(fuzz_cubin(binary::as_bytes(damaged))) << "round " << round;
+  }
+}
 
 TEST(Property, DamagedLayouts) {
   // Digits for digits, since most other damage is refused as bad JSON before it can do harm.

@@ -1,11 +1,18 @@
 #include "fuzz/targets.h"
 
+#include <algorithm>
 #include <cstdlib>
 
+#include "binary/code_file.h"
 #include "binary/extent.h"
 #include "binary/image.h"
+#include "binary/kernel_facts.h"
+#include "binary/kernel_query.h"
 #include "binary/label.h"
+#include "binary/line_table.h"
+#include "binary/ptx_module.h"
 #include "binary/spelling.h"
+#include "binary/toolchain.h"
 #include "collect/process_trace.h"
 #include "decode/arguments.h"
 #include "support/corpus.h"
@@ -40,11 +47,30 @@ void measure(binary::Bytes input) {
   if (binary::image_extent(read, wire::kMaxImageBytes).value_or(0) > wire::kMaxImageBytes) std::abort();
 }
 
+void list_kernels(binary::Bytes input) {
+  for (const binary::FoundImage& image : binary::find_code(input).images) {
+    for (const binary::EntryFacts& facts : binary::read_kernel_facts(image.entries)) {
+      for (const binary::KernelFacts& kernel : facts.kernels)
+        require_sound(kernel.params.value_or(std::vector<binary::Param>()));
+    }
+    for (const binary::FatbinEntry& entry : image.entries)
+      allowing_format_errors([&] { entry.ptxas_options(); });
+  }
+}
+
+// A listing follows rows to their files and their callers without a check.
+void require_sound(const binary::LineTable& table) {
+  for (std::size_t index = 0; index < table.rows.size(); ++index) {
+    const binary::LineRow& row = table.rows[index];
+    if (row.file >= table.files.size() || (row.inlined_at && *row.inlined_at >= index)) std::abort();
+  }
+}
+
 }  // namespace
 
 void fuzz_fatbin(binary::Bytes input) {
   measure(input);
-  binary::find_fatbins(input);
+  list_kernels(input);
   allowing_format_errors([&] { require_sound(binary::Image(input).params("tagged", 90)); });
   allowing_format_errors([&] { binary::Image(input).ptx_params("untyped", 0); });
 }
@@ -56,9 +82,21 @@ void fuzz_cubin(binary::Bytes input) {
     const binary::Cubin cubin(input);
     for (const std::string_view kernel : cubin.kernels()) require_sound(cubin.params(kernel));
   });
+  list_kernels(input);
+  allowing_format_errors([&] {
+    const binary::Cubin cubin(input);
+    for (const std::string_view kernel : cubin.kernels())
+      require_sound(binary::read_line_table(cubin, kernel));
+    binary::tool_runs(cubin);
+  });
 }
 
 void fuzz_ptx(binary::Bytes input) {
+  list_kernels(input);
+  allowing_format_errors([&] {
+    const std::vector<std::string_view> kernels = binary::ptx_kernels(binary::as_text(input));
+    if (!kernels.empty()) binary::extract_ptx(binary::as_text(input), kernels[input.size() % kernels.size()]);
+  });
   for (const char* kernel : {"untyped", "tagged", "over_aligned"}) {
     allowing_format_errors([&] {
       if (const auto params = binary::read_ptx_params(binary::as_text(input), kernel))
@@ -72,7 +110,10 @@ void fuzz_name(binary::Bytes input) {
   if (binary::KernelName(text).label.size() > binary::kMaxLabelSize) std::abort();
   if (binary::make_label(text).size() > binary::kMaxLabelSize) std::abort();
   decode::numeric_type(text);
-  binary::canonical_spelling(text);
+  if (binary::canonical_spelling(text).empty() || text.starts_with("regex:")) return;
+  if (binary::KernelQuery(text).fit(binary::KernelName(text)) != binary::Fit::kSymbol) std::abort();
+  binary::KernelQuery(text).fit(binary::KernelName("_Z4axpyIfEviT_PKS0_PS0_"));
+  binary::KernelQuery("6KernelIfE").fit(binary::KernelName(text));
 }
 
 // Whatever the layouts say, writing a launch must stay within its parameters.
