@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <set>
 
@@ -16,6 +17,10 @@ namespace kspy::analyze {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kCompileCommands = "compile_commands.json";
+constexpr const char* kNinjaFile = "build.ninja";
+constexpr const char* kCmakeCache = "CMakeCache.txt";
 
 // Empty if the entry has neither form.
 std::string command_of(log::JsonObject entry) {
@@ -104,8 +109,19 @@ std::vector<Compilation> named(std::vector<Compilation> all, const fs::path& nam
 
 }  // namespace
 
+bool has_build_files(const fs::path& folder) {
+  std::error_code unreadable;
+  return std::ranges::any_of(std::array{kCompileCommands, kNinjaFile, kCmakeCache},
+                             [&](const char* name) { return fs::exists(folder / name, unreadable); });
+}
+
 std::vector<Compilation> find_compilations(const fs::path& build, const std::string& name) {
   const fs::path folder = fs::canonical(build);
+  if (!fs::exists(folder / kCompileCommands) && !fs::exists(folder / kNinjaFile)) {
+    throw std::runtime_error(fmt::format(
+        "{} does not list its commands. This adds the list: cmake -DCMAKE_EXPORT_COMPILE_COMMANDS=ON {}",
+        build.native(), join_words({build})));
+  }
   std::vector<Compilation> found = named(read_compile_commands(folder), name);
   // CMake leaves custom commands out of its list.
   if (found.empty()) found = named(ask_ninja(folder), name);

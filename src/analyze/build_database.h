@@ -7,8 +7,8 @@
 
 namespace kspy::analyze {
 
-inline constexpr const char* kCompileCommands = "compile_commands.json";
-inline constexpr const char* kNinjaFile = "build.ninja";
+// Whether it has one of the files that a build leaves, if only CMake's cache.
+bool has_build_files(const std::filesystem::path& folder);
 
 // Its paths are absolute.
 struct Compilation {

@@ -174,6 +174,10 @@ std::vector<fs::path> options_files(const Compilation& compilation) {
 }
 
 Words read_options_file(const fs::path& path) {
+  if (!fs::exists(path)) {
+    throw std::runtime_error("the options file " + path.native() +
+                             " does not exist. Ninja keeps one only under -d keeprsp");
+  }
   return split_words(binary::as_text(binary::MappedFile(path).bytes()));
 }
 

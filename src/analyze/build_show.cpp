@@ -92,10 +92,7 @@ std::string compile_to_ptx(const fs::path& build, const std::string& source,
 
 }  // namespace
 
-bool is_build_folder(const fs::path& folder) {
-  std::error_code unreadable;
-  return fs::exists(folder / kCompileCommands, unreadable) || fs::exists(folder / kNinjaFile, unreadable);
-}
+bool is_build_folder(const fs::path& folder) { return has_build_files(folder); }
 
 void show_build_flags(const fs::path& folder, const std::string& source) {
   const std::vector<Compilation> compilations = find_compilations(folder, source);

@@ -9,7 +9,7 @@
 
 namespace kspy::analyze {
 
-// Whether it has a compile_commands.json or a build.ninja.
+// Whether it has a compile_commands.json, a build.ninja or a CMakeCache.txt.
 bool is_build_folder(const std::filesystem::path& folder);
 
 // In both, `source` is a path or the end of one, of a source or of its object file. They write nothing to
