@@ -1,8 +1,9 @@
 #include "analyze/build_architectures.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <sstream>
+
+#include "binary/architecture.h"
 
 namespace kspy::analyze {
 namespace {
@@ -15,10 +16,9 @@ std::string word_after(const std::string& line, std::string_view marker) {
   return line.substr(start, line.find(' ', start) - start);
 }
 
-// 90a, of sm_90a or compute_90a.
-std::string version_of(const std::string& name) { return name.substr(name.find('_') + 1); }
-
-int number_of(const std::string& name) { return std::atoi(version_of(name).c_str()); }
+binary::Architecture parsed(const std::string& name) {
+  return binary::Architecture::parse(name).value_or(binary::Architecture());
+}
 
 }  // namespace
 
@@ -37,17 +37,18 @@ BuildArchitectures::BuildArchitectures(const std::string& dry_run) {
   }
   // Newest first, and of one number, machine code first.
   std::ranges::stable_sort(targets_, std::greater(), [](const Target& target) {
-    return std::pair(number_of(target.name), target.name);
+    return std::pair(parsed(target.name).number, target.name);
   });
 }
 
 std::optional<std::string> BuildArchitectures::ptx_for(const std::string& name) const {
-  auto found = std::ranges::find(targets_, name, name.starts_with("compute_") ? &Target::ptx : &Target::name);
-  // An sm_90 device also runs sm_90a, and compute_90.
+  auto found = std::ranges::find(targets_, name, &Target::name);
+  // sm_90 also stands for sm_90a and for compute_90.
   if (found == targets_.end()) {
-    found = std::ranges::find_if(targets_, [&](const Target& target) {
-      return name.empty() || version_of(name) == version_of(target.name) ||
-             version_of(name) == std::to_string(number_of(target.name));
+    found = std::ranges::find_if(targets_, [&, wanted = parsed(name)](const Target& target) {
+      const binary::Architecture built = parsed(target.name);
+      return name.empty() ||
+             (wanted.number == built.number && (wanted.suffix == '\0' || wanted.suffix == built.suffix));
     });
   }
   return found == targets_.end() ? std::nullopt : std::optional(found->ptx);
