@@ -41,7 +41,6 @@ std::string compiled(const std::string& command, const std::string& file_name, s
   std::ofstream(folder / file_name) << text;
   const std::string line =
       "cd '" + folder / "" + "' && '" CUDA_ROOT "/bin/'" + command + " -arch=sm_90 -o made " + file_name;
-  // NOLINTNEXTLINE(bugprone-command-processor): every word is the test's own.
   if (std::system(line.c_str()) != 0) throw std::runtime_error(command + " refused:\n" + std::string(text));
   return test::read_file(folder / "made");
 }

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -77,8 +76,9 @@ def target(ptx):
 
 
 def assemble(ptx, folder):
-    command = [Path(NVCC).resolve().with_name("ptxas"), "-arch", target(ptx).split(",")[0], "-"]
-    subprocess.run(command, input=ptx, text=True, cwd=folder, check=True)
+    """nvcc hands it to ptxas, which need not be in the PATH."""
+    write(folder / "shown.ptx", ptx)
+    subprocess.run([NVCC, "-arch", target(ptx).split(",")[0], "-cubin", "shown.ptx"], cwd=folder, check=True)
 
 
 @pytest.fixture
