@@ -108,7 +108,7 @@ void Collector::trace(Client& client, wire::Fd socket, pid_t peer, const wire::H
   Session::Setting setting{options_, beacon_->tick_source, is_supervised(), [this] { wake(); }};
   const bool was_paused = setting.options.paused = (std::lock_guard(mutex_), is_paused_);
   auto session = std::make_shared<Session>(std::move(setting), std::move(process), peer, std::move(ring_file),
-                                           Destination{std::move(sink), sinks_.values()});
+                                           Destination{std::move(sink), sinks_.stores()});
   {
     const std::lock_guard lock(mutex_);
     client.session = session;

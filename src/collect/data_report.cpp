@@ -4,21 +4,18 @@
 
 namespace kspy::collect {
 
-DataReport::DataReport(const TraceOptions& options, std::shared_ptr<log::ValueStore> store,
+DataReport::DataReport(const TraceOptions& options, std::shared_ptr<log::ContentStore> store,
                        const log::Sink& sink)
     : options_(options), store_(std::move(store)) {
-  if (!store_) return;
-  const bool has_folder = sink.is_file() && !sink.is_stdout();
-  from_log_ = std::filesystem::proximate(
-      store_->folder(),
-      has_folder ? std::filesystem::absolute(sink.name()).parent_path() : std::filesystem::current_path());
+  if (store_) from_log_ = store_->folder_from(sink);
 }
 
 std::string DataReport::describe(const decode::Array& array, const decode::Statistics& statistics) const {
   log::Text text;
   if (store_) {
     std::vector<float> widened;
-    if (const std::optional<std::string> name = store_->save(array.npy_header(), array.npy_body(widened))) {
+    if (const std::optional<std::string> name =
+            store_->save(array.npy_body(widened), ".npy", array.npy_header())) {
       text << R"(,"file":)" << log::quote((from_log_ / *name).lexically_normal().native());
     } else {
       text << R"(,"skipped":"there was no room left for its file")";

@@ -7,15 +7,15 @@
 
 #include "collect/options.h"
 #include "decode/array.h"
+#include "log/content_store.h"
 #include "log/sink.h"
-#include "log/value_store.h"
 
 namespace kspy::collect {
 
 class DataReport {
  public:
   // `store` is null without --values.
-  DataReport(const TraceOptions& options, std::shared_ptr<log::ValueStore> store, const log::Sink& sink);
+  DataReport(const TraceOptions& options, std::shared_ptr<log::ContentStore> store, const log::Sink& sink);
 
   // Fields for a record, each with its leading comma: the file, if it is saved, and the statistics.
   std::string describe(const decode::Array& array, const decode::Statistics& statistics) const;
@@ -27,7 +27,7 @@ class DataReport {
 
  private:
   const TraceOptions& options_;
-  std::shared_ptr<log::ValueStore> store_;
+  std::shared_ptr<log::ContentStore> store_;
   std::filesystem::path from_log_;
 };
 

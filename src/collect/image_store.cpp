@@ -10,6 +10,11 @@
 namespace kspy::collect {
 namespace {
 
+std::uint64_t in_whole_blocks(std::uint64_t size) {
+  constexpr std::uint64_t kBlock = 4096;
+  return (size + kBlock - 1) / kBlock * kBlock;
+}
+
 wire::Fd create_spool() {
   std::string path = std::filesystem::temp_directory_path() / "kspy-images-XXXXXX";
   wire::Fd spool(mkostemp(path.data(), O_CLOEXEC));
@@ -26,27 +31,22 @@ void ImageStore::apply(wire::EventKind kind, wire::Bytes bytes) {
   } else if (kind == wire::EventKind::kImageFile) {
     const auto file = wire::take<wire::ImageFileEvent>(bytes);
     if (file && file->path_size <= bytes.size())
-      add_file(*file, std::string(binary::as_text(bytes.first(file->path_size))));
+      files_[file->id] = {std::string(binary::as_text(bytes.first(file->path_size))), file->file,
+                          file->offset};
   } else if (const auto piece = wire::take<wire::ImageBytesEvent>(bytes);
              piece && piece->size <= bytes.size()) {
     add_bytes(*piece, bytes.first(piece->size));
   }
 }
 
-void ImageStore::add_file(const wire::ImageFileEvent& event, std::string path) {
-  remove(event.id);
-  sources_[event.id] = {std::move(path), event.file, event.offset, 0, 0, {}};
-}
-
 void ImageStore::add_bytes(const wire::ImageBytesEvent& event, wire::Bytes piece) {
   if (event.offset == 0 && event.total <= wire::kMaxImageBytes) {
-    remove(event.id);
-    sources_[event.id] = {"", {}, spool_end_, event.total, 0, {}};
-    constexpr std::uint64_t kBlock = 4096;
-    spool_end_ += (event.total + kBlock - 1) / kBlock * kBlock;
+    remove_copy(event.id);
+    copies_[event.id] = {spool_end_, event.total, 0, {}};
+    spool_end_ += in_whole_blocks(event.total);
   }
   if (!is_copy(event.id)) return;
-  Source& source = sources_[event.id];
+  Copy& source = copies_[event.id];
   if (event.offset != source.received || piece.size() > source.size - source.received) return;
   try {
     if (!spool_) spool_ = create_spool();
@@ -61,46 +61,58 @@ void ImageStore::add_bytes(const wire::ImageBytesEvent& event, wire::Bytes piece
   }
 }
 
-void ImageStore::remove(std::uint32_t id) {
+void ImageStore::remove_copy(std::uint32_t id) {
   if (opened_ == id) close();
-  if (is_copy(id)) {
+  if (const auto copy = copies_.extract(id)) {
     fallocate(spool_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-              static_cast<off_t>(sources_[id].offset),
-              static_cast<off_t>((sources_[id].size + 4095) / 4096 * 4096));
+              static_cast<off_t>(copy.mapped().offset),
+              static_cast<off_t>(in_whole_blocks(copy.mapped().size)));
   }
-  sources_.erase(id);
 }
 
-bool ImageStore::is_copy(std::uint32_t id) const {
-  const auto found = sources_.find(id);
-  return found != sources_.end() && found->second.path.empty();
+void ImageStore::remove(std::uint32_t id) {
+  remove_copy(id);
+  files_.erase(id);
 }
 
-void ImageStore::map(const Source& source) {
-  if (!source.failure.empty()) throw std::runtime_error(source.failure);
-  if (source.path.empty()) {
-    if (source.received < source.size) throw binary::FormatError("the image is shorter than it claims");
-    mapping_.emplace(spool_.get(), source.offset, source.size);
-    return;
-  }
-  const wire::Fd file(::open(source.path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+const ImageFile* ImageStore::file_of(std::uint32_t id) const {
+  const auto found = files_.find(id);
+  return found != files_.end() ? &found->second : nullptr;
+}
+
+void ImageStore::map(const Copy& copy) {
+  if (!copy.failure.empty()) throw std::runtime_error(copy.failure);
+  if (copy.received < copy.size) throw binary::FormatError("the image is shorter than it claims");
+  mapping_.emplace(spool_.get(), copy.offset, copy.size);
+}
+
+void ImageStore::map(const ImageFile& file) {
+  const wire::Fd opened(::open(file.path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
-  if (!file || fstat(file.get(), &status) != 0) throw log::system_failure("cannot read " + source.path);
-  if (wire::identity_of(status) != source.identity || source.offset >= source.identity.size) {
-    throw std::runtime_error(source.path + " has changed since the program loaded it");
+  if (!opened || fstat(opened.get(), &status) != 0) throw log::system_failure("cannot read " + file.path);
+  if (wire::identity_of(status) != file.identity || file.offset >= file.identity.size) {
+    throw std::runtime_error(file.path + " has changed since the program loaded it");
   }
-  mapping_.emplace(file.get(), source.offset, source.identity.size - source.offset);
+  mapping_.emplace(opened.get(), file.offset, file.identity.size - file.offset);
+}
+
+binary::Bytes ImageStore::bytes(std::uint32_t id) {
+  if (mapping_ && opened_ == id) return mapping_->bytes();
+  close();
+  if (is_copy(id)) {
+    map(copies_[id]);
+  } else if (const ImageFile* file = file_of(id)) {
+    map(*file);
+  } else {
+    throw std::runtime_error("the kernel's image was not seen, or could not be read");
+  }
+  opened_ = id;
+  return mapping_->bytes();
 }
 
 binary::Image& ImageStore::open(std::uint32_t id) {
-  if (image_ && opened_ == id) return *image_;
-  close();
-  const auto found = sources_.find(id);
-  if (found == sources_.end())
-    throw std::runtime_error("the kernel's image was not seen, or could not be read");
-  map(found->second);
-  opened_ = id;
-  return image_.emplace(mapping_->bytes());
+  const binary::Bytes mapped = bytes(id);
+  return image_ ? *image_ : image_.emplace(mapped);
 }
 
 void ImageStore::close() {

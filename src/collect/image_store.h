@@ -12,35 +12,45 @@
 
 namespace kspy::collect {
 
+// Where an image is in a file, and what that file was like.
+struct ImageFile {
+  std::string path;
+  wire::FileIdentity identity{};
+  std::uint64_t offset = 0;
+};
+
 class ImageStore {
  public:
   // For the three kinds of event about images.
   void apply(wire::EventKind kind, wire::Bytes bytes);
+  void remove(std::uint32_t id);
 
-  bool is_copy(std::uint32_t id) const;
+  bool is_copy(std::uint32_t id) const { return copies_.contains(id); }
+  // Null for an image that the program made in memory.
+  const ImageFile* file_of(std::uint32_t id) const;
 
-  // Valid until the next call of any member. Throws, saying why the image cannot be had.
+  // Both are valid until another image is opened or removed, and throw, saying why the image cannot be had.
   binary::Image& open(std::uint32_t id);
-
+  // Those of an image that is not a copy run on to the end of its file.
+  binary::Bytes bytes(std::uint32_t id);
   // Lets go of the last image, and of what was inflated from it.
   void close();
 
  private:
-  struct Source {
-    std::string path;  // Empty for a copy.
-    wire::FileIdentity identity{};
-    std::uint64_t offset = 0;
+  struct Copy {
+    std::uint64_t offset = 0;  // In the spool.
     std::uint64_t size = 0;
     std::uint64_t received = 0;
     std::string failure;
   };
 
-  void add_file(const wire::ImageFileEvent& event, std::string path);
   void add_bytes(const wire::ImageBytesEvent& event, wire::Bytes piece);
-  void remove(std::uint32_t id);
-  void map(const Source& source);
+  void remove_copy(std::uint32_t id);
+  void map(const Copy& copy);
+  void map(const ImageFile& file);
 
-  std::unordered_map<std::uint32_t, Source> sources_;
+  std::unordered_map<std::uint32_t, ImageFile> files_;
+  std::unordered_map<std::uint32_t, Copy> copies_;
   wire::Fd spool_;  // Copies wait in a nameless file, so that memory does not grow with them.
   std::uint64_t spool_end_ = 0;
   std::uint32_t opened_ = wire::kUnknownImage;

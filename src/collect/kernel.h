@@ -7,12 +7,20 @@
 #include <string>
 #include <vector>
 
+#include "binary/bytes.h"
 #include "binary/kernel_name.h"
 #include "collect/argument_format.h"
 #include "collect/gemm.h"
 #include "wire/events.h"
 
 namespace kspy::collect {
+
+// A kernel's own record. It is prepared at the first selected launch, while the image is still loaded,
+// and written with the first launch that is.
+struct KernelRecord {
+  std::uint32_t id = 0;
+  std::string unwritten;
+};
 
 // Shared, because a launch that is held back may outlive the handle that the kernel had.
 struct Kernel : std::enable_shared_from_this<Kernel> {
@@ -23,6 +31,10 @@ struct Kernel : std::enable_shared_from_this<Kernel> {
   bool is_selected = true;   // By --kernel and --exclude.
   bool may_launch_from_device = false;
   std::uint64_t* label_count = nullptr;
+  std::vector<binary::Param> params;
+  std::uint32_t image = wire::kUnknownImage;
+  std::uint32_t architecture = 0;
+  mutable KernelRecord record;
 };
 
 // What watching a launch has shown.

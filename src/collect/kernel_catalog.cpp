@@ -126,6 +126,9 @@ std::optional<LayoutCheck> KernelCatalog::define(KernelDefinition definition, Ch
                                 ? answer_request(definition, channel)
                                 : "the kernel's first launch had not reached the driver";
   const std::shared_ptr<Kernel> kernel = make_kernel(binary::KernelName(definition.symbol), error);
+  kernel->params = definition.params;
+  kernel->image = definition.event.image;
+  kernel->architecture = definition.event.architecture;
   if (error.empty() && kernel->is_selected) describe(*kernel, definition);
   kernels_[definition.event.id] = kernel;
 

@@ -71,7 +71,7 @@ void LaunchFormat::write_call(log::Text& text, const Launch& launch) const {
 
 void LaunchFormat::write_kernel(log::Text& text, const Launch& launch) const {
   const wire::Shape& shape = launch.event.shape;
-  text << ',' << launch.kernel->names_json;
+  text << ',' << launch.kernel->names_json << R"(,"kernel_id":)" << launch.kernel->record.id;
   write_triple(text << R"(,"grid":)", shape.grid);
   write_triple(text << R"(,"block":)", shape.block);
   text << R"(,"shared_bytes":)" << shape.shared_bytes;

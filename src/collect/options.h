@@ -47,6 +47,7 @@ struct TraceOptions {
 
   std::string values;
   std::uint64_t max_values = 10'000'000'000;
+  std::string code;
   bool stats = false;
   bool sync = false;
   bool check_finite = false;

@@ -47,6 +47,12 @@ Counts ProcessLog::counts() const {
   return counts;
 }
 
+void ProcessLog::introduce(const Kernel& kernel) {
+  if (kernel.record.unwritten.empty()) return;
+  writer_.text() << std::exchange(kernel.record.unwritten, {});
+  writer_.end_record();
+}
+
 void ProcessLog::write(const Launch& launch) {
   const bool is_launch = launch.event.call.capturing == 0;
   if (sink().state() != log::SinkState::kOpen) {
@@ -60,6 +66,7 @@ void ProcessLog::write(const Launch& launch) {
       counts_.first_failure = status_name(launch.event.call.api, launch.status);
     }
   }
+  introduce(*launch.kernel);
   format_.write(writer_.text(), launch);
   writer_.end_record();
 }
@@ -76,6 +83,7 @@ void ProcessLog::add(const Launch& launch) {
 
 void ProcessLog::add_pending(const Launch& launch) {
   if (is_holding_) return;
+  introduce(*launch.kernel);
   format_.write_pending(writer_.text(), launch);
   writer_.end_record();
 }

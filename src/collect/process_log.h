@@ -57,6 +57,7 @@ class ProcessLog {
   void end(Ending ending, std::int64_t time_us);
 
  private:
+  void introduce(const Kernel& kernel);
   void write(const Launch& launch);
   void write_held();
 

@@ -18,8 +18,9 @@ ProcessTrace::ProcessTrace(const ProcessInfo& process, const TraceOptions& optio
       kernels_(options),
       filter_(options),
       log_(process, options, destination.sink, clock.now_us()),
-      watcher_(options, process.pid, DataReport(options, destination.values, *destination.sink), filter_,
-               log_),
+      kernel_recorder_(kernels_.images(), destination),
+      watcher_(options, process.pid, DataReport(options, destination.stores.values, *destination.sink),
+               filter_, log_),
       open_calls_(log_, [this](const Launch& launch) { watcher_.deliver(launch); }) {
   if (options.paused) log_.add(log_.start_record("pause", clock_.now_us()).set("seq", 0));
 }
@@ -74,6 +75,8 @@ void ProcessTrace::submit(Launch& launch, const wire::Event& event) {
         "device_launch",
         "kernels marked may_launch_from_device can launch others from the GPU, which the host cannot see");
   }
+  if (launch.is_selected && launch.kernel->record.id == 0)
+    kernel_recorder_.prepare(*launch.kernel, log_.start_record("kernel", launch.time_us));
   if (event.state == wire::SlotState::kDetached) return open_calls_.add(event.position, launch);
   launch.status = event.state == wire::SlotState::kDone ? event.status : wire::kStatusUnfinished;
   watcher_.deliver(launch);

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "collect/captured_launches.h"
+#include "collect/destination.h"
 #include "collect/graph_table.h"
 #include "collect/kernel_catalog.h"
+#include "collect/kernel_record.h"
 #include "collect/launch_filter.h"
 #include "collect/open_calls.h"
 #include "collect/process_log.h"
@@ -23,12 +25,6 @@ struct Outcome {
   LabelCounts recorded_by_label;
   std::string driver_failure;
   std::vector<std::string> findings;
-};
-
-// Where one process's records and values go.
-struct Destination {
-  std::shared_ptr<log::Sink> sink;
-  std::shared_ptr<log::ValueStore> values = nullptr;
 };
 
 class ProcessTrace final : public wire::EventHandler {
@@ -79,6 +75,7 @@ class ProcessTrace final : public wire::EventHandler {
   GraphTable graphs_;
   LaunchFilter filter_;
   ProcessLog log_;
+  KernelRecorder kernel_recorder_;
   Watcher watcher_;
   OpenCalls open_calls_;
   BufferMap buffers_;

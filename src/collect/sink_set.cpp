@@ -28,6 +28,10 @@ void check_can_create(const std::string& path) {
     throw log::system_failure("cannot create a log in " + folder.string());
 }
 
+std::shared_ptr<log::ContentStore> open_store(const std::string& folder, log::ContentStore::Limit limit) {
+  return folder.empty() ? nullptr : std::make_shared<log::ContentStore>(folder, std::move(limit));
+}
+
 }  // namespace
 
 SinkSet::SinkSet(const TraceOptions& options)
@@ -35,9 +39,9 @@ SinkSet::SinkSet(const TraceOptions& options)
       has_output_(!options.output.empty()),
       force_(options.force),
       max_size_(options.max_size),
-      values_(options.values.empty()
-                  ? nullptr
-                  : std::make_shared<log::ValueStore>(options.values, options.max_values)) {}
+      stores_{open_store(options.values, {options.max_values, "--max-values",
+                                          "No more values are saved, and records keep their statistics"}),
+              open_store(options.code, {.consequence = "No more code is saved"})} {}
 
 std::shared_ptr<log::Sink> SinkSet::open(const std::string& path, log::IfTaken if_taken, bool is_old) {
   if (const std::filesystem::path folder = std::filesystem::path(path).parent_path();

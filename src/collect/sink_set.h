@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "collect/destination.h"
 #include "collect/options.h"
 #include "collect/output_pattern.h"
 #include "log/sink.h"
-#include "log/value_store.h"
 
 namespace kspy::collect {
 
@@ -29,7 +29,7 @@ class SinkSet {
   // A name that turns out to be taken gets a suffix: by now, refusing would lose the records. Throws.
   std::shared_ptr<log::Sink> sink_for(const ProcessInfo& process, std::optional<std::int64_t> job_began_ns);
 
-  const std::shared_ptr<log::ValueStore>& values() const { return values_; }
+  const Stores& stores() const { return stores_; }
 
   void close();
 
@@ -46,7 +46,7 @@ class SinkSet {
   bool has_output_;
   bool force_;
   std::uint64_t max_size_;
-  std::shared_ptr<log::ValueStore> values_;
+  Stores stores_;
   mutable std::mutex mutex_;
   std::string default_path_;
   std::map<std::string, Entry> entries_;

@@ -30,12 +30,15 @@ std::string_view LogReader::padded_join() {
 
 // Only for a launch as kspy lays it out, with `args` last and behind `stream`.
 std::string_view LogReader::without_arguments(std::string_view text) {
-  constexpr std::string_view kArguments = R"(,"args":[)";
+  constexpr std::string_view kArguments = R"(,"args":)";
   constexpr std::string_view kStream = R"(,"stream":)";
   if (!text.starts_with(kLaunchOpening) || !text.ends_with("]}") || lines_.lacked_newline()) return text;
-  const auto* start =
-      static_cast<const char*>(memmem(text.data(), text.size(), kArguments.data(), kArguments.size()));
-  const std::string_view kept(text.data(), start != nullptr ? start : text.data());
+  // Brackets are rare before it, and memchr finds them several times as fast as memmem finds the key.
+  std::size_t bracket = text.find('[');
+  while (bracket != std::string_view::npos && !text.substr(0, bracket).ends_with(kArguments))
+    bracket = text.find('[', bracket + 1);
+  if (bracket == std::string_view::npos) return text;
+  const std::string_view kept = text.substr(0, bracket - kArguments.size());
   if (kept.rfind(kStream) == std::string_view::npos) return text;
   joined_.assign(kept).push_back('}');
   return padded_join();

@@ -41,6 +41,12 @@ Record& Record::set(std::string_view key, const Record& inner) {
   return *this;
 }
 
+Record& Record::set(std::string_view key, const std::vector<Record>& inners) {
+  Json& array = (*object_)[key] = Json::array();
+  for (const Record& inner : inners) array.push_back(inner.object_->json);
+  return *this;
+}
+
 Record& Record::set_bool(std::string_view key, bool truth) {
   (*object_)[key] = truth;
   return *this;

@@ -26,6 +26,7 @@ class Record {
   Record& set(std::string_view key, std::string_view text);
   Record& set(std::string_view key, const std::vector<std::string>& texts);
   Record& set(std::string_view key, const Record& inner);
+  Record& set(std::string_view key, const std::vector<Record>& inners);
 
   template <std::integral Integer>
   Record& set(std::string_view key, Integer number) {

@@ -13,7 +13,15 @@
 namespace kspy::shim {
 
 struct Image::File {
-  std::string path;
+  explicit File(const char* name) {
+    std::array<char, PATH_MAX> resolved{};
+    struct stat status{};
+    if (realpath(name, resolved.data()) == nullptr || stat(resolved.data(), &status) != 0) return;
+    path = resolved.data();
+    identity = wire::identity_of(status);
+  }
+
+  std::string path;  // Empty if it cannot be found.
   wire::FileIdentity identity{};
 };
 
@@ -51,15 +59,8 @@ Image Image::from_memory(const ColdSection& cold, const void* code) {
   const std::optional<std::uint64_t> offset = object ? object->file_offset(image.address_) : std::nullopt;
   if (offset) {
     using Files = std::map<std::pair<std::uintptr_t, std::string>, File>;
-    const auto [entry, is_new] = cold.state<Files>().try_emplace({object->begin(), object->name()});
-    File& file = entry->second;
-    std::array<char, PATH_MAX> path{};
-    struct stat status{};
-    if (is_new &&
-        realpath(*object->name() != '\0' ? object->name() : "/proc/self/exe", path.data()) != nullptr &&
-        stat(path.data(), &status) == 0) {
-      file = {path.data(), wire::identity_of(status)};
-    }
+    const char* name = *object->name() != '\0' ? object->name() : "/proc/self/exe";
+    const File& file = cold.state<Files>().try_emplace({object->begin(), name}, name).first->second;
     if (!file.path.empty()) {
       image.file_ = &file;
       image.offset_ = *offset;
@@ -81,9 +82,16 @@ Image Image::from_file(const ColdSection&, const char* path) {
   void* contents =
       size <= wire::kMaxImageBytes ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0) : MAP_FAILED;
   if (contents == MAP_FAILED) return image;
+  if (const File loaded(path); !loaded.path.empty()) image.send_reference(*ring, loaded);
   image.send_bytes(*ring, contents, size);
   munmap(contents, size);
   return image;
+}
+
+void Image::send_reference(wire::RingWriter& ring, const File& file) {
+  referenced_in_ = connection_number();
+  const wire::ImageFileEvent event{file.identity, offset_, id_, static_cast<std::uint32_t>(file.path.size())};
+  ring.send(wire::EventKind::kImageFile, {wire::bytes_of(event), std::as_bytes(std::span(file.path))});
 }
 
 void Image::send_bytes(wire::RingWriter& ring, const void* start, std::uint64_t size) {
@@ -116,17 +124,11 @@ bool Image::is_still_mapped() const {
 }
 
 std::uint32_t Image::announce(wire::RingWriter& ring, bool for_layout) {
+  if (file_ != nullptr && referenced_in_ != connection_number()) send_reference(ring, *file_);
   if (copied_in_ != connection_number() && file_ != nullptr && for_layout && is_still_mapped()) {
     send_from_memory(ring);
   }
-  if (copied_in_ == connection_number()) return id_;
-  if (file_ == nullptr) return wire::kUnknownImage;
-  if (std::exchange(referenced_in_, connection_number()) != connection_number()) {
-    const wire::ImageFileEvent event{file_->identity, offset_, id_,
-                                     static_cast<std::uint32_t>(file_->path.size())};
-    ring.send(wire::EventKind::kImageFile, {wire::bytes_of(event), std::as_bytes(std::span(file_->path))});
-  }
-  return id_;
+  return file_ != nullptr || copied_in_ == connection_number() ? id_ : wire::kUnknownImage;
 }
 
 void Image::retire() const {

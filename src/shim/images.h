@@ -30,6 +30,7 @@ class Image {
   struct File;
 
   bool is_still_mapped() const;
+  void send_reference(wire::RingWriter& ring, const File& file);
   void send_bytes(wire::RingWriter& ring, const void* start, std::uint64_t size);
   void send_from_memory(wire::RingWriter& ring);
 

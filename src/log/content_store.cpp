@@ -1,4 +1,4 @@
-#include "log/value_store.h"
+#include "log/content_store.h"
 
 #include <unistd.h>
 #include <xxhash.h>
@@ -12,8 +12,14 @@
 
 namespace kspy::log {
 
-ValueStore::ValueStore(const std::string& folder, std::uint64_t budget)
-    : folder_(std::filesystem::absolute(folder)), budget_(budget) {
+std::string content_hash(std::span<const std::byte> body, std::string_view header) {
+  const XXH128_hash_t hash = XXH3_128bits_withSeed(
+      body.data(), body.size(), header.empty() ? 0 : XXH3_64bits(header.data(), header.size()));
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+ContentStore::ContentStore(const std::string& folder, Limit limit)
+    : folder_(std::filesystem::absolute(folder)), limit_(std::move(limit)) {
   std::error_code error;
   if (std::filesystem::create_directories(folder_, error))
     std::filesystem::permissions(folder_, std::filesystem::perms::owner_all);
@@ -21,28 +27,34 @@ ValueStore::ValueStore(const std::string& folder, std::uint64_t budget)
   if (access(folder_.c_str(), W_OK) != 0) throw system_failure("cannot write to " + folder);
 }
 
-void ValueStore::stop(const std::string& reason) {
-  const std::lock_guard lock(mutex_);
-  if (!std::exchange(is_stopped_, true))
-    say("{}. No more values are saved, and records keep their statistics", reason);
+std::filesystem::path ContentStore::folder_from(const Sink& log) const {
+  const bool has_folder = log.is_file() && !log.is_stdout();
+  return std::filesystem::proximate(folder_, has_folder ? std::filesystem::absolute(log.name()).parent_path()
+                                                        : std::filesystem::current_path());
 }
 
-bool ValueStore::claim(std::uint64_t size) {
+void ContentStore::stop(const std::string& reason) {
   const std::lock_guard lock(mutex_);
-  if (is_stopped_ || spent_ + size > budget_) return false;
+  if (!std::exchange(is_stopped_, true)) say("{}. {}", reason, limit_.consequence);
+}
+
+bool ContentStore::claim(std::uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  if (is_stopped_ || size > limit_.bytes - spent_) return false;
   spent_ += size;
   return true;
 }
 
 // Under another name first, so that a file with the right name is always whole.
-void ValueStore::write(const std::filesystem::path& path, std::string_view header,
-                       std::span<const std::byte> body) const {
+void ContentStore::write(const std::filesystem::path& path, std::string_view header,
+                         std::span<const std::byte> body) const {
   std::string partial = folder_ / ".partial-XXXXXX";
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(fdopen(mkstemp(partial.data()), "w"),
                                                              std::fclose);
   if (file && !disk_has_room(fileno(file.get()), body.size())) {
     errno = ENOSPC;
-  } else if (file && std::fwrite(header.data(), 1, header.size(), file.get()) == header.size() &&
+  } else if (file &&
+             (header.empty() || std::fwrite(header.data(), 1, header.size(), file.get()) == header.size()) &&
              (body.empty() || std::fwrite(body.data(), 1, body.size(), file.get()) == body.size()) &&
              std::fflush(file.get()) == 0 && std::rename(partial.c_str(), path.c_str()) == 0) {
     return;
@@ -52,13 +64,12 @@ void ValueStore::write(const std::filesystem::path& path, std::string_view heade
   throw std::system_error(error, std::generic_category(), "cannot write to " + folder_.string());
 }
 
-std::optional<std::string> ValueStore::save(std::string_view header, std::span<const std::byte> body) {
-  const XXH128_hash_t hash =
-      XXH3_128bits_withSeed(body.data(), body.size(), XXH3_64bits(header.data(), header.size()));
-  std::string name = fmt::format("{:016x}{:016x}.npy", hash.high64, hash.low64);
+std::optional<std::string> ContentStore::save(std::span<const std::byte> body, std::string_view extension,
+                                              std::string_view header) {
+  std::string name = content_hash(body, header).append(extension);
   if (access((folder_ / name).c_str(), F_OK) == 0) return name;
   if (!claim(header.size() + body.size())) {
-    stop(fmt::format("{} has reached --max-values ({} bytes)", folder_.string(), budget_));
+    stop(fmt::format("{} has reached {} ({} bytes)", folder_.string(), limit_.option, limit_.bytes));
     return std::nullopt;
   }
   try {

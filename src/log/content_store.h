@@ -1,0 +1,50 @@
+// The folder of --values or --code. A file is named by its contents, so equal ones are stored once.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "log/sink.h"
+
+namespace kspy::log {
+
+// 32 hex digits that stand for those bytes.
+std::string content_hash(std::span<const std::byte> body, std::string_view header = {});
+
+// Safe on many threads.
+class ContentStore {
+ public:
+  struct Limit {
+    std::uint64_t bytes = UINT64_MAX;
+    std::string option;
+    std::string consequence;  // What the user is told when the budget or the disk runs out.
+  };
+
+  // Creates the folder, or throws.
+  ContentStore(const std::string& folder, Limit limit);
+
+  // The folder as that log's records name it.
+  std::filesystem::path folder_from(const Sink& log) const;
+
+  // The file's name. Nothing once the budget or the disk has run out, which it says once.
+  std::optional<std::string> save(std::span<const std::byte> body, std::string_view extension,
+                                  std::string_view header = {});
+
+ private:
+  bool claim(std::uint64_t size);
+  void stop(const std::string& reason);
+  void write(const std::filesystem::path& path, std::string_view header,
+             std::span<const std::byte> body) const;
+
+  std::filesystem::path folder_;
+  Limit limit_;
+  std::mutex mutex_;
+  std::uint64_t spent_ = 0;
+  bool is_stopped_ = false;
+};
+
+}  // namespace kspy::log
