@@ -32,7 +32,7 @@ std::unordered_map<std::uint32_t, std::uint32_t> registers_by_symbol(const Cubin
 std::uint64_t static_shared_bytes(const Cubin& cubin, const std::string& kernel) {
   constexpr std::uint64_t kReserved = 1024;
   const std::uint64_t size = cubin.section_size(".nv.shared." + kernel);
-  const bool has_reserve = cubin.architecture() >= 90 && cubin.header().e_type != ET_REL && size >= kReserved;
+  const bool has_reserve = cubin.architecture() >= 90 && size >= kReserved;
   return has_reserve ? size - kReserved : size;
 }
 
@@ -48,7 +48,7 @@ std::vector<KernelFacts> facts_of_cubin(const FatbinEntry& entry, const Cubin& c
     KernelFacts& kernel = kernels[index];
     kernel.symbol = cubin.kernels()[index];
     kernel.params = cubin.params(kernel.symbol);
-    kernel.static_shared_bytes = static_shared_bytes(cubin, kernel.symbol);
+    if (!kernel.is_relocatable) kernel.static_shared_bytes = static_shared_bytes(cubin, kernel.symbol);
     const auto count = registers.find(cubin.kernel_symbols()[index]);
     if (count != registers.end()) kernel.registers = count->second;
   }

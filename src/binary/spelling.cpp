@@ -1,6 +1,7 @@
 #include "binary/spelling.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 namespace kspy::binary {
@@ -20,7 +21,26 @@ class Depth {
  public:
   explicit Depth(std::string_view text) : text_(text) {}
 
+  // Passes the character at `at`, and if it opens a group, all of that. Returns where it stopped.
+  std::size_t pass_whole(std::size_t at) {
+    pass(at++);
+    while (!is_outside() && (at = next_bracket(at)) < text_.size()) pass(at++);
+    return at;
+  }
+
+ private:
   bool is_outside() const { return enclosed_ == 0 && angles_ == 0; }
+
+  // A library's names add up to tens of megabytes, nearly all of it inside brackets.
+  std::size_t next_bracket(std::size_t at) const {
+    static constexpr auto kIsBracket = [] {
+      std::array<bool, 256> table{};
+      for (const unsigned char bracket : std::string_view("()[]{}<>")) table[bracket] = true;
+      return table;
+    }();
+    while (at < text_.size() && !kIsBracket[static_cast<unsigned char>(text_[at])]) ++at;
+    return at;
+  }
 
   void pass(std::size_t at) {
     const char c = text_[at];
@@ -35,7 +55,6 @@ class Depth {
     }
   }
 
- private:
   bool is_less_than(std::size_t at) const {
     const std::string_view before = text_.substr(0, at);
     return (before.ends_with(')') && !before.ends_with("operator()")) || before.ends_with(")<") ||
@@ -56,11 +75,7 @@ class Depth {
 
 // Removes the bracketed group at the front of `text`, and returns what was inside it.
 std::string_view take_group(std::string_view& text) {
-  Depth depth(text);
-  std::size_t size = 0;
-  do {
-    depth.pass(size++);
-  } while (size < text.size() && !depth.is_outside());
+  const std::size_t size = Depth(text).pass_whole(0);
   const std::string_view inside = text.substr(1, size < 2 ? 0 : size - 2);
   text.remove_prefix(size);
   return inside;
@@ -96,11 +111,11 @@ std::vector<std::string_view> split_top_level(std::string_view text, std::string
   Depth depth(text);
   std::size_t start = 0;
   for (std::size_t at = 0; at < text.size();) {
-    if (depth.is_outside() && text.substr(at).starts_with(separator)) {
+    if (text[at] == separator[0] && text.substr(at).starts_with(separator)) {
       pieces.push_back(trim(text.substr(start, at - start)));
       start = at += separator.size();
     } else {
-      depth.pass(at++);
+      at = depth.pass_whole(at);
     }
   }
   pieces.push_back(trim(text.substr(start)));
