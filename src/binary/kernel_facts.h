@@ -19,7 +19,7 @@ struct KernelFacts {
   // Only a cubin has the rest.
   std::optional<std::uint32_t> registers;
   std::optional<std::uint64_t> static_shared_bytes;  // Linking settles it.
-  bool is_relocatable = false;  // Compiled with -rdc, and not yet linked.
+  bool is_relocatable = false;                       // Compiled with -rdc, and not yet linked.
   bool keeps_ptx = false;
 };
 

@@ -17,7 +17,7 @@ struct ToolRun {
   std::string_view arguments;
 };
 
-// None before CUDA 12.8. A linked cubin has nvlink's, and then one for each object.
+// None in the older ABI. A linked cubin has nvlink's, and then one for each object.
 std::vector<ToolRun> tool_runs(const Cubin& cubin);
 
 // 124 for CUDA 12.4. Older cubins have this too.
