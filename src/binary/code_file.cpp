@@ -10,7 +10,7 @@ namespace kspy::binary {
 namespace {
 
 // Each failed attempt may read far, so a file full of signatures would take quadratic time.
-constexpr std::size_t kMaxDamagedParts = 100;
+constexpr std::size_t kMaxFailures = 100;
 
 // Two bytes of either magic number. Without branches, so that the compiler tests many places at once.
 std::uint8_t may_start_image(const std::uint8_t* bytes) {
@@ -36,13 +36,16 @@ std::size_t next_candidate(Bytes file, std::size_t at) {
   return file.size();
 }
 
-// The magic number also occurs in code that builds or checks fatbins, but not with an entry's version behind
-// it.
-bool starts_fatbin(std::string_view rest, bool starts_file) {
-  using namespace std::string_view_literals;
-  if (starts_file) return rest.starts_with("\x50\xED\x55\xBA");
-  return rest.size() >= 20 && rest.starts_with("\x50\xED\x55\xBA\x01\x00\x10\x00"sv) &&
-         rest.substr(17, 3) == "\0\1\1"sv;
+bool starts_fatbin(Bytes rest, bool starts_file) {
+  constexpr std::string_view kSignature("\x50\xED\x55\xBA\x01\x00\x10\x00", 8);
+  return as_text(rest).starts_with(
+      kSignature.substr(0, starts_file ? sizeof kContainerMagic : kSignature.size()));
+}
+
+// The signature also occurs in code that builds or checks fatbins, but not with an entry's version behind it.
+bool has_first_entry(Bytes fatbin) {
+  constexpr std::size_t kVersion = sizeof(ContainerHeader) + 2;
+  return fatbin.size() >= kVersion + 2 && read<std::uint16_t>(fatbin, kVersion, "") == 0x0101;
 }
 
 bool starts_elf(Bytes rest) { return as_text(rest).starts_with("\177ELF\2\1\1"); }
@@ -64,20 +67,22 @@ std::optional<std::uint64_t> extent_within(Bytes bytes) {
   return image_extent(copy, bytes.size());
 }
 
-// Returns how far to skip.
-std::size_t add_image(Bytes file, std::size_t at, FoundCode& found) {
+// Its size, or nothing if it cannot be read.
+std::optional<std::uint64_t> add_image(Bytes file, std::size_t at, FoundCode& found) {
   const Bytes rest = file.subspan(at);
-  const bool is_cubin = starts_cubin(rest);
-  if (!is_cubin && !starts_fatbin(as_text(rest), at == 0)) return 1;
   try {
     const std::optional<std::uint64_t> size = extent_within(rest);
     if (!size) throw FormatError("it runs past the end of the file");
     found.images.push_back({at, read_entries(rest.first(*size))});
-    return *size;
+    return size;
   } catch (const FormatError& error) {
-    found.damage.push_back(std::string(is_cubin ? "the cubin" : "the fatbin") + " at byte " +
-                           std::to_string(at) + ": " + error.what());
-    return 1;
+    const std::string reason = " at byte " + std::to_string(at) + ": " + error.what();
+    if (starts_cubin(rest)) {
+      found.damage.push_back("the cubin" + reason);
+    } else if (at == 0 || has_first_entry(rest)) {
+      found.damage.push_back("the fatbin" + reason);
+    }
+    return std::nullopt;
   }
 }
 
@@ -99,9 +104,15 @@ FoundCode find_code(Bytes file) {
   if (starts_elf(file) && !starts_cubin(file) && !extent_within(file)) {
     found.damage.emplace_back("its sections run past the end of the file");
   }
-  for (std::size_t at = next_candidate(file, 0);
-       at < file.size() && found.damage.size() < kMaxDamagedParts;) {
-    at = next_candidate(file, at + add_image(file, at, found));
+  std::size_t failures = 0;
+  for (std::size_t at = next_candidate(file, 0); at < file.size();) {
+    const bool is_image = starts_cubin(file.subspan(at)) || starts_fatbin(file.subspan(at), at == 0);
+    const std::optional<std::uint64_t> size = is_image ? add_image(file, at, found) : std::nullopt;
+    if (is_image && !size && ++failures == kMaxFailures) {
+      found.damage.emplace_back("it has 100 images that cannot be read, so the search ended");
+      break;
+    }
+    at = next_candidate(file, at + size.value_or(1));
   }
   return found;
 }
