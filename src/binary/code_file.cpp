@@ -4,10 +4,14 @@
 
 #include "binary/extent.h"
 #include "binary/image.h"
+#include "binary/parallel.h"
 #include "binary/ptx_tokens.h"
 
 namespace kspy::binary {
 namespace {
+
+constexpr std::size_t kPartSize = std::size_t{16} << 20;
+constexpr std::size_t kMagicSize = 4;
 
 // Each failed attempt may read far, so a file full of signatures would take quadratic time.
 constexpr std::size_t kMaxFailures = 100;
@@ -23,7 +27,6 @@ std::uint8_t may_start_image(const std::uint8_t* bytes) {
 // The size of the file if there is none.
 std::size_t next_candidate(Bytes file, std::size_t at) {
   constexpr std::size_t kBlock = 256;
-  constexpr std::size_t kMagicSize = 4;
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(file.data());
   for (; at + kBlock + kMagicSize <= file.size(); at += kBlock) {
     std::uint8_t any = 0;
@@ -67,23 +70,42 @@ std::optional<std::uint64_t> extent_within(Bytes bytes) {
   return image_extent(copy, bytes.size());
 }
 
-// Its size, or nothing if it cannot be read.
-std::optional<std::uint64_t> add_image(Bytes file, std::size_t at, FoundCode& found) {
+// What stands behind one signature.
+struct Finding {
+  FoundImage image;
+  std::uint64_t size = 0;  // 0 if it cannot be read.
+  std::string damage;
+};
+
+Finding examine(Bytes file, std::size_t at) {
   const Bytes rest = file.subspan(at);
   try {
     const std::optional<std::uint64_t> size = extent_within(rest);
     if (!size) throw FormatError("it runs past the end of the file");
-    found.images.push_back({at, read_entries(rest.first(*size))});
-    return size;
+    return {{at, read_entries(rest.first(*size))}, *size};
   } catch (const FormatError& error) {
     const std::string reason = " at byte " + std::to_string(at) + ": " + error.what();
-    if (starts_cubin(rest)) {
-      found.damage.push_back("the cubin" + reason);
-    } else if (at == 0 || has_first_entry(rest)) {
-      found.damage.push_back("the fatbin" + reason);
-    }
-    return std::nullopt;
+    if (starts_cubin(rest)) return {{at}, 0, "the cubin" + reason};
+    return {{at}, 0, at == 0 || has_first_entry(rest) ? "the fatbin" + reason : ""};
   }
+}
+
+// The images that start in one part of the file. They may end beyond it.
+std::vector<Finding> search_part(Bytes file, std::size_t start) {
+  const Bytes part = file.first(std::min(file.size(), start + kPartSize + kMagicSize - 1));
+  std::vector<Finding> findings;
+  std::size_t failures = 0;
+  for (std::size_t at = next_candidate(part, start); at < part.size(); at = next_candidate(part, at + 1)) {
+    if (!starts_cubin(file.subspan(at)) && !starts_fatbin(file.subspan(at), at == 0)) continue;
+    Finding& finding = findings.emplace_back(examine(file, at));
+    if (finding.size > 0) {
+      at += finding.size - 1;
+    } else if (++failures == kMaxFailures) {
+      finding.damage = "it has 100 images that cannot be read before byte " + std::to_string(at);
+      break;
+    }
+  }
+  return findings;
 }
 
 // Empty if the file is not PTX.
@@ -104,15 +126,18 @@ FoundCode find_code(Bytes file) {
   if (starts_elf(file) && !starts_cubin(file) && !extent_within(file)) {
     found.damage.emplace_back("its sections run past the end of the file");
   }
-  std::size_t failures = 0;
-  for (std::size_t at = next_candidate(file, 0); at < file.size();) {
-    const bool is_image = starts_cubin(file.subspan(at)) || starts_fatbin(file.subspan(at), at == 0);
-    const std::optional<std::uint64_t> size = is_image ? add_image(file, at, found) : std::nullopt;
-    if (is_image && !size && ++failures == kMaxFailures) {
-      found.damage.emplace_back("it has 100 images that cannot be read, so the search ended");
-      break;
+  std::vector<std::vector<Finding>> parts(file.size() / kPartSize + 1);
+  for_each_in_parallel(parts.size(),
+                       [&](std::size_t part) { parts[part] = search_part(file, part * kPartSize); });
+  std::uint64_t end = 0;
+  for (std::vector<Finding>& part : parts) {
+    for (Finding& finding : part) {
+      // A part that starts inside a fatbin takes its uncompressed entries for images.
+      if (finding.image.offset < end) continue;
+      end = finding.image.offset + finding.size;
+      if (finding.size > 0) found.images.push_back(std::move(finding.image));
+      if (!finding.damage.empty()) found.damage.push_back(finding.damage);
     }
-    at = next_candidate(file, at + size.value_or(1));
   }
   return found;
 }

@@ -1,7 +1,10 @@
 #include "binary/kernel_facts.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <numeric>
 #include <thread>
 #include <unordered_map>
@@ -76,6 +79,17 @@ std::vector<KernelFacts> facts_of_ptx(std::string_view ptx) {
   return kernels;
 }
 
+// Inflating reaches back megabytes at random, which is faster on huge pages.
+std::vector<std::byte> make_storage(std::size_t size) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  std::vector<std::byte> storage;
+  storage.reserve(size);
+  void* start = storage.data();
+  if (std::align(kHugePage, kHugePage, start, size) != nullptr)
+    madvise(start, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return storage;
+}
+
 EntryFacts facts_of(const FatbinEntry& entry, std::vector<std::byte>& storage) {
   if (entry.kind == CodeKind::kOther) return {};
   try {
@@ -108,7 +122,7 @@ std::vector<EntryFacts> read_kernel_facts(std::span<const FatbinEntry> entries) 
     const std::span round(rest.begin(), std::ranges::partition_point(rest, is_in_round));
     std::atomic<std::size_t> next = 0;
     for_each_in_parallel(std::min(threads, round.size()), [&](std::size_t) {
-      std::vector<std::byte> storage;
+      std::vector<std::byte> storage = make_storage(std::min(largest, kMaxInflatedBytes));
       for (std::size_t at = next++; at < round.size(); at = next++)
         facts[round[at]] = facts_of(entries[round[at]], storage);
     });

@@ -112,6 +112,16 @@ TEST(Image, FatbinsAreFoundAmongOtherBytes) {
   EXPECT_TRUE(found.damage.empty());
 }
 
+TEST(Image, AFatbinAcrossTwoThreadsPartsIsFoundOnce) {
+  const std::string fatbin = mixed_fatbin();
+  for (const std::size_t before_the_border : {0, 1, 3, 4, 20}) {
+    const std::size_t offset = (std::size_t{16} << 20) - before_the_border;
+    const FoundCode found = find_code(as_bytes(std::string(offset, 'x') + fatbin));
+    ASSERT_EQ(found.images.size(), 1) << before_the_border;
+    EXPECT_EQ(found.images[0].offset, offset);
+  }
+}
+
 TEST(Image, ExtentIsFoundFromTheStartAlone) {
   for (const char* name :
        {"kernels.fatbin", "kernels.cubin", "kernels_cuda12.cubin", "kernels_sm100.cubin", "kernels.ptx"}) {
