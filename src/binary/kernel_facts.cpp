@@ -83,6 +83,7 @@ std::vector<KernelFacts> facts_of_ptx(std::string_view ptx) {
 std::vector<std::byte> make_storage(std::size_t size) {
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
   std::vector<std::byte> storage;
+  size = std::min(size, 16 * kHugePage);  // It is only a claim so far.
   storage.reserve(size);
   void* start = storage.data();
   if (std::align(kHugePage, kHugePage, start, size) != nullptr)
@@ -122,7 +123,7 @@ std::vector<EntryFacts> read_kernel_facts(std::span<const FatbinEntry> entries) 
     const std::span round(rest.begin(), std::ranges::partition_point(rest, is_in_round));
     std::atomic<std::size_t> next = 0;
     for_each_in_parallel(std::min(threads, round.size()), [&](std::size_t) {
-      std::vector<std::byte> storage = make_storage(std::min(largest, kMaxInflatedBytes));
+      std::vector<std::byte> storage = make_storage(largest);
       for (std::size_t at = next++; at < round.size(); at = next++)
         facts[round[at]] = facts_of(entries[round[at]], storage);
     });

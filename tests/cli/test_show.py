@@ -208,13 +208,16 @@ def test_code_that_is_gone(tracer):
 
 
 def test_from_a_traced_run(mock):
-    program = script("start(); launch(load(), 7)")
-    mock.trace(program, {"code": mock.folder / "code"})
-    assert "EXIT" in show(mock, mock.log, "tagged").stdout
-    assert ".entry tagged" in show(mock, mock.folder, "tagged", "--ptx").stdout
-    mock.log.unlink()
-    mock.trace(program)
-    assert "kspy run --code" in refusal(mock, mock.log, "tagged")
+    source = """
+        start()
+        module = make("cuModuleLoad", sys.argv[1].encode())
+        launch(make("cuModuleGetFunction", module, b"powers"), 0)
+        launch(load("tagged"), 7)
+    """
+    mock.trace(script(source, CODE / "shown.fatbin"))
+    assert "cubed(value)" in show(mock, mock.log, "powers").stdout
+    assert ".entry powers" in show(mock, mock.folder, "powers", "--ptx").stdout
+    assert "kspy run --code" in refusal(mock, mock.log, "tagged"), "its image was on the heap"
 
 
 def test_where_nvdisasm_is_looked_for(tracer):
