@@ -13,6 +13,7 @@
 #include "binary/parallel.h"
 #include "binary/ptx.h"
 #include "binary/ptx_module.h"
+#include "binary/ptx_tokens.h"
 #include "binary/toolchain.h"
 
 namespace kspy::binary {
@@ -70,10 +71,27 @@ std::optional<std::vector<Param>> ptx_layout(std::string_view ptx, std::string_v
   }
 }
 
-std::vector<KernelFacts> facts_of_ptx(std::string_view ptx) {
+// `tail` starts outside any block.
+bool ends_inside_block(std::string_view tail) {
+  PtxTokens tokens(tail);
+  std::int64_t depth = 0;
+  for (std::string_view token = tokens.next(); !token.empty(); token = tokens.next()) {
+    if (token == "{") ++depth;
+    if (token == "}") --depth;
+  }
+  return depth > 0;
+}
+
+std::vector<KernelFacts> facts_of_ptx(const FatbinEntry& entry, std::string_view ptx) {
+  const std::vector<std::string_view> symbols = ptx_kernels(ptx);
+  // A container states its entries' sizes. Bare text has only its braces to show that it is whole.
+  if (entry.header.empty() && !symbols.empty() && ends_inside_block({symbols.back().begin(), ptx.end()})) {
+    throw FormatError("the PTX is cut short");
+  }
   const Architecture target = read_ptx_heading(ptx).target;
   std::vector<KernelFacts> kernels;
-  for (const std::string_view symbol : ptx_kernels(ptx)) {
+  kernels.reserve(symbols.size());
+  for (const std::string_view symbol : symbols) {
     kernels.push_back({std::string(symbol), target, ptx_layout(ptx, symbol)});
   }
   return kernels;
@@ -95,7 +113,8 @@ EntryFacts facts_of(const FatbinEntry& entry, std::vector<std::byte>& storage) {
   if (entry.kind == CodeKind::kOther) return {};
   try {
     const Bytes code = entry.contents(storage);
-    return {entry.kind == CodeKind::kPtx ? facts_of_ptx(as_text(code)) : facts_of_cubin(entry, Cubin(code))};
+    return {entry.kind == CodeKind::kPtx ? facts_of_ptx(entry, as_text(code))
+                                         : facts_of_cubin(entry, Cubin(code))};
   } catch (const FormatError& error) {
     return {{}, error.what()};
   }

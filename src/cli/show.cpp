@@ -80,7 +80,8 @@ Command add_show(CLI::App& app) {
   parser
       ->add_option("--image", given->options.image_number,
                    "Which image, if the symbol is in several that differ")
-      ->type_name("N");
+      ->type_name("N")
+      ->check(CLI::Range(1, INT_MAX).description(""));
   parser->add_option("--kernel", given->kernel, "For a build folder: only this kernel's PTX")
       ->type_name("KERNEL");
   parser->footer(R"(Examples:

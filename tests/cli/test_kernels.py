@@ -131,6 +131,11 @@ def test_a_file_that_is_cut_short(tracer, name):
         assert "cut is damaged" in tracer.kspy("kernels", "cut", status=2).stderr
 
 
+def test_ptx_that_is_cut_short(tracer):
+    whole = (CODE / "shown.ptx").read_bytes()
+    assert "cut short" in refusal(tracer, whole[: whole.rindex(b"ret;")])
+
+
 def test_damage_hides_nothing_else(tracer):
     library = bytearray((CODE / "libshown.so").read_bytes())
     library[library.index(b"\x28\xb5\x2f\xfd")] = 0

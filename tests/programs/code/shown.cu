@@ -17,7 +17,7 @@ template <unsigned Size, bool Reverse, typename T = unsigned>
 __global__ void tile(T* data) {
   __shared__ T staged[Size];  // NOLINT(modernize-avoid-c-arrays): shared memory is declared so.
   staged[threadIdx.x] = data[threadIdx.x];
-  __syncthreads();
+  asm volatile("bar.sync 0;" ::: "memory");
   data[threadIdx.x] = staged[Reverse ? Size - 1 - threadIdx.x : 0];
 }
 template __global__ void tile<32, true>(unsigned*);
