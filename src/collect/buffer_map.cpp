@@ -36,8 +36,8 @@ void BufferMap::Level::clear(std::uint64_t begin, std::uint64_t end) {
   }
 }
 
-void BufferMap::Level::add(const Buffer& buffer) {
-  const Range added{buffer.address + buffer.size, buffer};
+void BufferMap::Level::add(const Buffer& buffer, std::uint64_t context) {
+  const Range added{buffer.address + buffer.size, buffer, context};
   // An allocator mostly gives out the very block that it got back.
   if (const auto same = ranges_.find(buffer.address);
       same != ranges_.end() && same->second.end == added.end) {
@@ -53,7 +53,21 @@ void BufferMap::Level::add(const Buffer& buffer) {
 
 void BufferMap::Level::free(std::uint64_t begin, std::uint64_t end) {
   for (auto range = ranges_.lower_bound(begin); range != ranges_.end() && range->first < end; ++range) {
-    range->second.buffer.is_freed = true;
+    range->second.was_live = !std::exchange(range->second.buffer.is_freed, true);
+  }
+}
+
+void BufferMap::Level::undo_free(std::uint64_t begin, std::uint64_t end) {
+  for (auto range = ranges_.lower_bound(begin); range != ranges_.end() && range->first < end; ++range) {
+    range->second.buffer.is_freed = !range->second.was_live;
+  }
+}
+
+void BufferMap::Level::free_all_of(std::uint64_t context, Level& inner) {
+  for (auto& [begin, range] : ranges_) {
+    if (context == 0 || range.context != context) continue;
+    range.buffer.is_freed = true;
+    inner.free(begin, range.end);
   }
 }
 
@@ -62,6 +76,9 @@ void BufferMap::apply(const wire::MemoryEvent& event) {
   const std::uint64_t end = event.address + event.size;
   if (event.change == kFreed) return allocations_.free(event.address, event.address + 1);
   if (event.change == kTensorFreed) return tensors_.free(event.address, event.address + 1);
+  if (event.change == kFreeRefused)
+    return allocations_.undo_free(event.address, std::max(end, event.address + 1));
+  if (event.change == kContextGone) return allocations_.free_all_of(event.context, tensors_);
   if (event.address == 0 || end <= event.address) return;
   if (event.change == kUnmapped) return allocations_.free(event.address, end);
 
@@ -71,7 +88,7 @@ void BufferMap::apply(const wire::MemoryEvent& event) {
   const Buffer buffer{++(event.change == kHostAllocated ? last_host_id_ : last_device_id_), event.address,
                       event.size, is_tensor};
   if (!is_tensor) tensors_.clear(event.address, end);
-  (is_tensor ? tensors_ : allocations_).add(buffer);
+  (is_tensor ? tensors_ : allocations_).add(buffer, event.context);
 }
 
 const Buffer* BufferMap::look_up(std::uint64_t address) const {

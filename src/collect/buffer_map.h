@@ -36,14 +36,19 @@ class BufferMap {
   class Level {
    public:
     const Buffer* find(std::uint64_t address) const;
-    void add(const Buffer& buffer);
+    void add(const Buffer& buffer, std::uint64_t context);
     void clear(std::uint64_t begin, std::uint64_t end);
     void free(std::uint64_t begin, std::uint64_t end);
+    void undo_free(std::uint64_t begin, std::uint64_t end);
+    // Frees them, and what `inner` has within them.
+    void free_all_of(std::uint64_t context, Level& inner);
 
    private:
     struct Range {
       std::uint64_t end;
       Buffer buffer;
+      std::uint64_t context;
+      bool was_live = false;  // Before the latest attempt to free it.
     };
 
     std::map<std::uint64_t, Range> ranges_;

@@ -26,14 +26,25 @@ void CapturedLaunches::add(const Launch& launch) {
   bytes_ += by_contents_[contents_of(launch)].emplace_back(launch).footprint();
 }
 
-std::optional<HeldLaunch> CapturedLaunches::take(const Launch& node) {
-  const auto found = node.has_arguments() ? by_contents_.find(contents_of(node)) : by_contents_.end();
-  if (found == by_contents_.end()) return std::nullopt;
+std::optional<HeldLaunch> CapturedLaunches::take(const Launch& node, std::uint64_t handle) {
+  if (!node.has_arguments()) return std::nullopt;
+  const std::size_t contents = contents_of(node);
+  const auto found = by_contents_.find(contents);
+  if (found == by_contents_.end()) {
+    const auto earlier = by_node_.find(handle);
+    if (earlier == by_node_.end() || contents_of(earlier->second.get()) != contents) return std::nullopt;
+    return earlier->second;
+  }
   HeldLaunch launch = std::move(found->second.front());
   found->second.pop_front();
   if (found->second.empty()) by_contents_.erase(found);
   bytes_ -= launch.footprint();
-  return launch;
+  if (node_bytes_ > kMaxBytes / 2) {
+    by_node_.clear();
+    node_bytes_ = 0;
+  }
+  node_bytes_ += launch.footprint();
+  return by_node_[handle] = std::move(launch);
 }
 
 }  // namespace kspy::collect

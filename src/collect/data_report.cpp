@@ -18,7 +18,7 @@ std::string DataReport::describe(const decode::Array& array, const decode::Stati
             store_->save(array.npy_body(widened), ".npy", array.npy_header())) {
       text << R"(,"file":)" << log::quote((from_log_ / *name).lexically_normal().native());
     } else {
-      text << R"(,"skipped":"there was no room left for its file")";
+      text << R"(,"skipped":)" << log::quote(store_->stop_reason());
     }
   }
   if (statistics.finite > 0) {

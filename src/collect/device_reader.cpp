@@ -72,6 +72,8 @@ std::vector<std::byte> DeviceReader::read(std::uint64_t address, std::uint64_t s
 
 decode::Array DeviceReader::read(const Operand& operand) {
   if (!operand.type || operand.strides.empty()) throw CannotRead("kspy does not know its type or its order");
+  if (operand.address == 0) throw CannotRead("it is a null pointer");
+  if (operand.buffer && operand.buffer->is_freed) throw CannotRead(kFreedBuffer);
   View view;
   std::ranges::copy_backward(operand.shape, view.shape.end());
   std::ranges::copy_backward(operand.strides, view.strides.end());

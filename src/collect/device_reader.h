@@ -18,6 +18,8 @@ class CannotRead : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+constexpr const char* kFreedBuffer = "its buffer has been freed";
+
 // The reason for a wait or a read that ended with this status.
 std::string describe_failure(std::int32_t status);
 

@@ -62,7 +62,10 @@ std::string epilogue_name(std::uint32_t epilogue) {
   return name;
 }
 
-bool is_zero(const wire::GemmFactor& factor) {
+bool is_zero(wire::GemmFactor factor, const std::optional<ElementType>& type) {
+  // Without the signs, since -0.0 is zero too.
+  for (std::uint32_t end = type && type->is_floating() ? type->size() : 0; end > 0; end -= type->scalar.size)
+    factor.bytes[end - 1] &= std::byte{0x7F};
   return factor.place == wire::Factor::kOnHost && factor.bytes == decltype(factor.bytes)();
 }
 
@@ -91,7 +94,8 @@ Gemm::Gemm(std::uint64_t id, const wire::GemmEvent& event, const BufferMap& buff
   // Transposing D = op(A) op(B) swaps the factors.
   add("a", event.b, event.n, event.k);
   add("b", event.a, event.k, event.m);
-  if (!is_zero(event.beta) && event.c.address != 0) add("c", event.c, event.n, event.m);
+  if (!is_zero(event.beta, element_type(event.factor_type)) && event.c.address != 0)
+    add("c", event.c, event.n, event.m);
   if ((event.epilogue & kAddsBias) != 0 && event.bias.address != 0) {
     add_vector("bias", event.bias.address, event.bias.type, event.m);
     if (event.batch > 1 && event.bias.batch_stride != 0) {

@@ -37,13 +37,16 @@ struct Kernel : std::enable_shared_from_this<Kernel> {
   mutable KernelRecord record;
 };
 
+// Whether they had values that the user would call bad.
+enum class Inputs : std::uint8_t { kUnknown, kClean, kBad };
+
 // What watching a launch has shown.
 struct Observation {
   PointerData data;
   std::string skipped;      // Why something that was asked for is missing.
   std::uint16_t fault = 0;  // The error with which the wait after it ended.
   std::uint64_t wrote_nonfinite = 0;
-  bool had_clean_inputs = false;
+  Inputs inputs = Inputs::kUnknown;
 };
 
 struct GraphPlace {

@@ -5,9 +5,12 @@
 #include <algorithm>
 
 #include "decode/arguments.h"
+#include "log/diagnostics.h"
 
 namespace kspy::collect {
 namespace {
+
+constexpr std::size_t kMaxComplaints = 10;
 
 // An image only adds detail here. Without it, the arguments keep their hex.
 template <typename Read>
@@ -103,8 +106,13 @@ void KernelCatalog::describe(Kernel& kernel, const KernelDefinition& definition)
   const std::string& symbol = definition.symbol;
   const decode::TypeSources sources{
       *layouts_,
-      or_nothing([&] { return images_.open(event.image).debug_params(symbol, event.architecture); }), [&] {
+      or_nothing([&] { return images_.open(event.image).debug_params(symbol, event.architecture); }),
+      [&] {
         return or_nothing([&] { return images_.open(event.image).ptx_params(symbol, event.architecture); });
+      },
+      [this](const std::string& complaint) {
+        if (complaints_.size() < kMaxComplaints && complaints_.insert(complaint).second)
+          log::say("{}", complaint);
       }};
   kernel.arguments.emplace(decode::describe_arguments(kernel.name, definition.params, sources),
                            options_.arguments);

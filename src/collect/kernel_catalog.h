@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -58,6 +59,7 @@ class KernelCatalog {
 
   const TraceOptions& options_;
   std::optional<decode::Layouts> layouts_;
+  std::set<std::string> complaints_;
   ImageStore images_;
   LabelCounts recorded_by_label_;
   std::unordered_map<std::uint32_t, std::shared_ptr<const Kernel>> kernels_;

@@ -30,7 +30,7 @@ void LaunchData::add_region(const Binding& binding, const decode::Pointee& point
                 pointee.is_const};
     }
   }
-  if (binding.buffer.is_freed) region.skipped = "its buffer has been freed";
+  if (binding.buffer.is_freed) region.skipped = kFreedBuffer;
   auto same = std::ranges::find_if(regions_, [&](const Region& other) {
     return other.address == region.address && other.size == region.size && other.type == region.type;
   });
@@ -46,6 +46,9 @@ LaunchData::LaunchData(const Launch& launch, const TraceOptions& options, Device
   std::span<const Binding> bindings = launch.bindings;
   for (const decode::Field& param : launch.kernel->arguments->fields()) {
     decode::for_each_leaf(param, arguments, [&](const decode::Field& field) {
+      const bool is_bound = !bindings.empty() && bindings[0].offset == field.offset;
+      if (field.is_pointer() && !is_bound && decode::load<std::uint64_t>(arguments.bytes + field.offset) != 0)
+        has_unknown_memory_ = true;
       for (; !bindings.empty() && bindings[0].offset - field.offset < field.size;
            bindings = bindings.subspan(1)) {
         add_region(bindings[0], field.pointee, arguments);
@@ -54,7 +57,7 @@ LaunchData::LaunchData(const Launch& launch, const TraceOptions& options, Device
   }
   std::uint64_t total = 0;
   for (Region& region : regions_) {
-    if (!options.shows_data() && !region.type.is_floating()) region.skipped = "it holds no floats";
+    if (!options.shows_pointer_data() && !region.type.is_floating()) region.skipped = "it holds no floats";
     if (!region.skipped.empty()) continue;
     try {
       if (region.size <= kMaxReadBytes && total + region.size > kMaxLaunchBytes)
@@ -69,17 +72,21 @@ LaunchData::LaunchData(const Launch& launch, const TraceOptions& options, Device
 }
 
 // A workspace holds arrays of several types one after another, and one type's bits are another's NaN.
-std::uint64_t LaunchData::size_of_own_type(const Region& region) const {
+// An array of the same type behind this one must not be counted twice.
+std::uint64_t LaunchData::own_size(const Region& region) const {
   std::uint64_t size = region.size;
   for (const Region& other : regions_) {
     const bool is_behind = other.address > region.address ||
                            (other.address == region.address && other.is_typed && !other.is_const);
-    if (is_behind && other.type != region.type) size = std::min(size, other.address - region.address);
+    const bool counts_its_own = other.address > region.address && !other.is_const && other.skipped.empty();
+    if ((is_behind && other.type != region.type) || counts_its_own)
+      size = std::min(size, other.address - region.address);
   }
   return size;
 }
 
-std::string LaunchData::describe(const Region& region, const decode::Array* after, const DataReport& report) {
+std::string LaunchData::describe(const Region& region, const decode::Array* after, bool changed,
+                                 const DataReport& report) {
   if (!region.skipped.empty() && region.before.shape.empty())
     return R"(,"data":{"skipped":)" + log::quote(region.skipped) + "}";
   const std::string before = report.describe(region.before, region.before.statistics()).substr(1);
@@ -87,7 +94,6 @@ std::string LaunchData::describe(const Region& region, const decode::Array* afte
       fmt::format(R"(,"data":{{"dtype":"{}","shape":[{}]{},"before":{{{}}})", region.type.name(),
                   region.before.shape[0], region.is_inferred ? R"(,"inferred":true)" : "", before);
   if (after != nullptr) {
-    const bool changed = after->bytes != region.before.bytes;
     json += fmt::format(R"(,"after":{{{}}},"changed":{})",
                         changed ? report.describe(*after, after->statistics()).substr(1) : before, changed);
   }
@@ -95,8 +101,26 @@ std::string LaunchData::describe(const Region& region, const decode::Array* afte
   return json + "}";
 }
 
+void LaunchData::check(const Region& region, const decode::Array& after, bool changed,
+                       const DataReport& report, Observation& observation) const {
+  const std::uint64_t size = own_size(region);
+  const bool is_output =
+      changed && !region.is_const && std::memcmp(after.bytes.data(), region.before.bytes.data(), size) != 0;
+  if (is_output)
+    observation.wrote_nonfinite += after.count_newly_bad(region.before, size, options_.check_infinities);
+
+  // What a launch overwrites may be torch.empty's garbage, unless the launch was also given it to read.
+  if (is_output && region.offsets.size() == 1) return;
+  const std::uint64_t bad = report.count_bad(region.before.statistics());
+  const std::uint64_t overwritten =
+      bad > 0 && !is_output ? region.before.count_newly_bad(after, region.size, options_.check_infinities)
+                            : 0;
+  if (bad > overwritten) observation.inputs = Inputs::kBad;
+}
+
 void LaunchData::complete(DeviceReader* device, const DataReport& report, Observation& observation) {
-  std::vector<const Region*> inputs;
+  if (has_unknown_memory_) observation.skipped = "a pointer was not read: it is in no buffer that kspy knows";
+  bool has_read_all = !has_unknown_memory_;
   for (Region& region : regions_) {
     std::optional<decode::Array> after;
     try {
@@ -105,24 +129,20 @@ void LaunchData::complete(DeviceReader* device, const DataReport& report, Observ
     } catch (const CannotRead& error) {
       region.skipped = error.what();
     }
-    if (options_.shows_data()) {
-      const std::string json = describe(region, after ? &*after : nullptr, report);
+    const bool changed = after && after->bytes != region.before.bytes;
+    if (options_.shows_pointer_data()) {
+      const std::string json = describe(region, after ? &*after : nullptr, changed, report);
       for (const std::uint32_t offset : region.offsets) observation.data[offset] = json;
     }
-    if (!options_.checks_data() || !region.type.is_floating()) continue;
+    if (!options_.checks_data()) continue;
+    if (!region.is_typed && observation.skipped.empty())
+      observation.skipped = "a pointer was not checked: it has no type";
+    if (!region.type.is_floating()) continue;
     if (!region.skipped.empty()) observation.skipped = "a pointer was not checked: " + region.skipped;
-    if (!after) continue;
-    // What a launch overwrites may be torch.empty's garbage, unless the launch was also given it to read.
-    const bool changed = !region.is_const && after->bytes != region.before.bytes;
-    if (!changed || region.offsets.size() > 1) inputs.push_back(&region);
-    if (changed)
-      observation.wrote_nonfinite +=
-          after->count_newly_bad(region.before, size_of_own_type(region), options_.check_infinities);
+    if (after) check(region, *after, changed, report, observation);
+    has_read_all = has_read_all && after;
   }
-  observation.had_clean_inputs =
-      observation.wrote_nonfinite > 0 && std::ranges::none_of(inputs, [&](const Region* input) {
-        return report.count_bad(input->before.statistics()) > 0;
-      });
+  if (has_read_all && observation.inputs == Inputs::kUnknown) observation.inputs = Inputs::kClean;
 }
 
 }  // namespace kspy::collect

@@ -32,11 +32,15 @@ class LaunchData {
   };
 
   void add_region(const Binding& binding, const decode::Pointee& pointee, const decode::Arguments& arguments);
-  std::uint64_t size_of_own_type(const Region& region) const;
-  static std::string describe(const Region& region, const decode::Array* after, const DataReport& report);
+  std::uint64_t own_size(const Region& region) const;
+  void check(const Region& region, const decode::Array& after, bool changed, const DataReport& report,
+             Observation& observation) const;
+  static std::string describe(const Region& region, const decode::Array* after, bool changed,
+                              const DataReport& report);
 
   const TraceOptions& options_;
   std::vector<Region> regions_;
+  bool has_unknown_memory_ = false;
 };
 
 }  // namespace kspy::collect

@@ -31,10 +31,9 @@ void write_observation(log::Text& text, const Launch& launch) {
   const Observation& seen = *launch.observation;
   if (seen.fault != 0)
     text << R"(,"fault":")" << (launch.graph.id != 0 ? std::string_view("graph") : "kernel") << '"';
-  if (seen.wrote_nonfinite > 0) {
-    text << R"(,"wrote_nonfinite":)" << seen.wrote_nonfinite << R"(,"clean_inputs":)"
-         << std::string_view(seen.had_clean_inputs ? "true" : "false");
-  }
+  if (seen.wrote_nonfinite > 0) text << R"(,"wrote_nonfinite":)" << seen.wrote_nonfinite;
+  if (seen.wrote_nonfinite > 0 && seen.inputs != Inputs::kUnknown)
+    text << R"(,"clean_inputs":)" << std::string_view(seen.inputs == Inputs::kClean ? "true" : "false");
   if (!seen.skipped.empty()) text << R"(,"skipped":)" << log::quote(seen.skipped);
 }
 

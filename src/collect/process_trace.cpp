@@ -155,7 +155,7 @@ void ProcessTrace::on_kernel(wire::Bytes bytes) {
 }
 
 void ProcessTrace::bind_node(Launch& launch, GraphNode& node) {
-  const std::optional<HeldLaunch> captured = captured_.take(launch);
+  const std::optional<HeldLaunch> captured = captured_.take(launch, node.handle);
   if (captured) {
     launch.bindings = captured->get().bindings;
     launch.gemm = captured->get().gemm;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <cuda.h>
+
 #include "collect/status_names.h"
 #include "log/diagnostics.h"
 
@@ -19,8 +21,24 @@ bool is_collective(const Launch& launch) {
 
 // The errors that a running kernel can cause, as against a wait that could not be made.
 bool is_fault(std::int32_t status) {
-  constexpr std::array kFaults = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721};
+  // CUDA 12.4's header lacks these two.
+  constexpr int kContained = 226;
+  constexpr int kTensorMemoryLeak = 721;
+  constexpr auto kFaults = std::to_array<int>(
+      {CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_NVLINK_UNCORRECTABLE, kContained, CUDA_ERROR_ILLEGAL_ADDRESS,
+       CUDA_ERROR_LAUNCH_TIMEOUT, CUDA_ERROR_ASSERT, CUDA_ERROR_HARDWARE_STACK_ERROR,
+       CUDA_ERROR_ILLEGAL_INSTRUCTION, CUDA_ERROR_MISALIGNED_ADDRESS, CUDA_ERROR_INVALID_ADDRESS_SPACE,
+       CUDA_ERROR_INVALID_PC, CUDA_ERROR_LAUNCH_FAILED, kTensorMemoryLeak});
   return std::ranges::find(kFaults, status) != kFaults.end();
+}
+
+std::optional<decode::Array> read_operand(Operand& operand, DeviceReader& device) {
+  try {
+    return device.read(operand);
+  } catch (const CannotRead& error) {
+    operand.data_json = R"(,"skipped":)" + log::quote(error.what());
+    return std::nullopt;
+  }
 }
 
 void skip_all(std::span<HeldLaunch> launches, const std::string& reason) {
@@ -44,16 +62,19 @@ void Watcher::note_fault(const Launch& launch, std::int32_t status, const std::s
 
 void Watcher::note_nonfinite(const Launch& launch) {
   const Observation& seen = *launch.observation;
-  if (seen.wrote_nonfinite == 0 || findings_.has_found_source ||
-      (!seen.had_clean_inputs && !findings_.nonfinite.empty()))
+  const bool is_source = seen.inputs == Inputs::kClean;
+  if (seen.wrote_nonfinite == 0 || findings_.has_found_source || (!is_source && !findings_.nonfinite.empty()))
     return;
-  findings_.has_found_source = seen.had_clean_inputs;
-  findings_.nonfinite = fmt::format(
-      "{} wrote {} {}{} {}. Its record has seq {}", name_of(launch), seen.wrote_nonfinite,
-      options_.check_infinities ? "non-finite value" : "NaN", seen.wrote_nonfinite > 1 ? "s" : "",
-      seen.had_clean_inputs ? "from inputs with none" : "but its inputs had some already", launch.seq);
+  findings_.has_found_source = is_source;
+  findings_.nonfinite =
+      fmt::format("{} wrote {} {}{} {}. Its record has seq {}", name_of(launch), seen.wrote_nonfinite,
+                  options_.check_infinities ? "non-finite value" : "NaN", seen.wrote_nonfinite > 1 ? "s" : "",
+                  is_source                     ? "from inputs with none"
+                  : seen.inputs == Inputs::kBad ? "but the buffers of its inputs had some already"
+                                                : "and not all its inputs could be read",
+                  launch.seq);
   // The job may run on for days.
-  if (seen.had_clean_inputs) log::say("{}", findings_.nonfinite);
+  if (is_source) log::say("{}", findings_.nonfinite);
 }
 
 Action Watcher::begin_launch(std::span<HeldLaunch> launches) const {
@@ -94,6 +115,8 @@ void Watcher::on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> lau
   DeviceReader device(channel, event.request);
   if (event.moment == Moment::kBegin || launches.empty()) return device.conclude(begin_launch(launches));
   if (event.moment == Moment::kEnd) {
+    // Under CUDA_LAUNCH_BLOCKING the call itself reports the fault.
+    if (is_fault(event.status)) after_launch(event, launches, device);
     if (event.status != 0) data_.erase(event.tid);
     return device.conclude(event.status == 0 ? Action::kWait : Action::kProceed);
   }
@@ -108,28 +131,38 @@ void Watcher::on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> lau
     return device.conclude(Action::kProceed);
   }
   data_.erase(event.tid);
-  if (options_.reads_data() && first.graph.id == 0 && !first.gemm && first.has_arguments()) {
-    data_.try_emplace(event.tid, first, options_, device);
+  if (options_.reads_pointer_data() && first.graph.id == 0 && !first.gemm) {
+    if (first.has_arguments()) {
+      data_.try_emplace(event.tid, first, options_, device);
+    } else {
+      skip_all(launches, "its arguments are not known");
+    }
   }
   device.conclude(Action::kFollow);
 }
 
-void Watcher::read_operand(Product& product, Operand& operand, DeviceReader& device) {
-  try {
-    const decode::Array array = device.read(operand);
-    const decode::Statistics statistics = array.statistics();
-    if (options_.shows_data()) operand.data_json = report_.describe(array, statistics);
-    if (operand.name != "result") {
-      product.has_bad_input = product.has_bad_input || report_.count_bad(statistics) > 0;
-    } else if (options_.checks_data()) {
-      Observation& seen = product.launches.back().observation();
-      seen.wrote_nonfinite = report_.count_bad(statistics);
-      seen.had_clean_inputs = !product.has_bad_input;
-      note_nonfinite(product.launches.back().get());
-    }
-  } catch (const CannotRead& error) {
-    operand.data_json = R"(,"skipped":)" + log::quote(error.what());
+void Watcher::read_product(Product& product, DeviceReader& device) {
+  std::map<std::string_view, decode::Statistics> read;
+  for (Operand& operand : product.gemm->operands) {
+    const std::optional<decode::Array> array =
+        operand.name == "c" ? std::move(product.c) : read_operand(operand, device);
+    if (!array) continue;
+    read[operand.name] = array->statistics();
+    if (options_.shows_data()) operand.data_json = report_.describe(*array, read[operand.name]);
   }
+  if (!options_.checks_data() || !read.contains("result")) return;
+
+  Observation& seen = product.launches.back().observation();
+  seen.inputs = read.size() == product.gemm->operands.size() ? Inputs::kClean : Inputs::kUnknown;
+  // With a beta of 0, cuBLAS never reads the garbage in c.
+  if (const auto beta = read.find("device_beta");
+      beta != read.end() && beta->second.min == 0 && beta->second.max == 0)
+    read.erase("c");
+  seen.wrote_nonfinite = report_.count_bad(read.extract("result").mapped());
+  for (const auto& [name, statistics] : read) {
+    if (report_.count_bad(statistics) > 0) seen.inputs = Inputs::kBad;
+  }
+  note_nonfinite(product.launches.back().get());
 }
 
 // Only `c` has to be read beforehand. The rest waits until it is known that a kernel was selected.
@@ -148,9 +181,8 @@ Action Watcher::step_gemm(const wire::WatchEvent& event, Product& product, Devic
   if (event.status != 0) gemm.skipped = describe_failure(event.status);
   if (!is_before && product.launches.empty()) return Action::kProceed;
   if (!is_before) note_fault(product.launches.back().get(), event.status, "or work before it, failed with");
-  for (auto operand = gemm.operands.begin(); event.status == 0 && operand != gemm.operands.end(); ++operand) {
-    if ((operand == c) == is_before) read_operand(product, *operand, device);
-  }
+  if (event.status == 0 && is_before && c != gemm.operands.end()) product.c = read_operand(*c, device);
+  if (event.status == 0 && !is_before) read_product(product, device);
   return is_before ? Action::kFollow : Action::kProceed;
 }
 

@@ -40,13 +40,13 @@ class Watcher {
   struct Product {
     std::shared_ptr<Gemm> gemm;
     std::vector<HeldLaunch> launches;
-    bool has_bad_input = false;
+    std::optional<decode::Array> c;  // As it was before.
   };
 
   wire::Action begin_launch(std::span<HeldLaunch> launches) const;
   void after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, DeviceReader& device);
   wire::Action step_gemm(const wire::WatchEvent& event, Product& product, DeviceReader& device);
-  void read_operand(Product& product, Operand& operand, DeviceReader& device);
+  void read_product(Product& product, DeviceReader& device);
   bool hold(const Launch& launch);
   void release(Product& product);
 

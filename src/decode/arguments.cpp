@@ -55,12 +55,16 @@ void apply_debug_info(std::vector<Field>& fields, const std::vector<DebugValue>&
   }
 }
 
-void adopt_first_that_fits(Field& param, std::vector<Field> readings) {
+// Returns why none does.
+std::string adopt_first_that_fits(Field& param, std::vector<Field> readings) {
   const auto fitting = std::ranges::find(readings, param.size, &Field::size);
-  if (fitting != readings.end()) adopt(param, std::move(*fitting));
+  if (readings.empty() || (fitting != readings.end() && adopt(param, std::move(*fitting)))) return "";
+  return "it has " + std::to_string(readings[0].size) + " bytes, and the parameter " +
+         std::to_string(param.size);
 }
 
-void apply_layouts(std::vector<Field>& fields, const binary::KernelName& kernel, const Layouts& layouts) {
+void apply_layouts(std::vector<Field>& fields, const binary::KernelName& kernel, const TypeSources& sources) {
+  const Layouts& layouts = sources.layouts;
   const KernelLayout* chosen = nullptr;
   Variables variables;
   const Spelling instance(kernel.instance);
@@ -76,18 +80,29 @@ void apply_layouts(std::vector<Field>& fields, const binary::KernelName& kernel,
   }
 
   LayoutResolver resolver(layouts);
+  const bool is_users = chosen != nullptr && !chosen->is_built_in;
+  const auto complain = [&](std::size_t index, const std::string& problem) {
+    sources.complain("your layout does not apply to parameter " + std::to_string(index + 1) + " of " +
+                     kernel.label + ": " + problem);
+  };
   for (std::size_t index = 0; index < fields.size(); ++index) {
     Field& field = fields[index];
     const MemberLayout* param = chosen != nullptr ? &chosen->params[index] : nullptr;
     if (param != nullptr && field.name.empty()) field.name = param->name;
-    if (field.kind == Field::Kind::kOpaque && param != nullptr && !param->type.empty()) {
-      adopt_first_that_fits(field, resolver.readings_of(*param, variables));
+    const bool is_retyped = field.kind == Field::Kind::kOpaque && param != nullptr && !param->type.empty();
+    std::string misfit =
+        is_retyped ? adopt_first_that_fits(field, resolver.readings_of(*param, variables)) : "";
+    if (field.kind == Field::Kind::kOpaque && !field.type.empty()) {
+      const std::string own_misfit = adopt_first_that_fits(field, resolver.readings_of(field.type));
+      if (misfit.empty()) misfit = own_misfit;
     }
-    if (field.kind == Field::Kind::kOpaque && !field.type.empty())
-      adopt_first_that_fits(field, resolver.readings_of(field.type));
+    const LayoutResolver::Attempt attempt = resolver.take_attempt();
+    if (field.kind == Field::Kind::kOpaque && (attempt.met_users_layout || (is_retyped && is_users)))
+      complain(index, misfit.empty() ? attempt.problem : misfit);
   }
   for (std::size_t index = 0; chosen != nullptr && index < fields.size(); ++index) {
-    resolver.annotate(fields, index, chosen->params[index], variables);
+    if (!resolver.annotate(fields, index, chosen->params[index], variables) && is_users)
+      complain(index, resolver.take_attempt().problem);
   }
 }
 
@@ -132,7 +147,7 @@ std::vector<Field> describe_arguments(const binary::KernelName& kernel,
     fields.push_back(std::move(field));
   }
   if (sources.debug_info) apply_debug_info(fields, *sources.debug_info);
-  apply_layouts(fields, kernel, sources.layouts);
+  apply_layouts(fields, kernel, sources);
 
   if (std::ranges::none_of(fields, may_be_scalar)) return fields;
   const auto declared = sources.find_ptx();

@@ -20,6 +20,8 @@ struct TypeSources {
 
   // Finding PTX can mean inflating it, so this is called only if a question is still open.
   std::function<std::optional<std::vector<binary::PtxParam>>()> find_ptx = [] { return std::nullopt; };
+  // Told why a layout of the user's matched and did not apply.
+  std::function<void(const std::string&)> complain = [](const std::string&) {};
 };
 
 // One field for each of `params`. A type whose size disagrees with its parameter is dropped.

@@ -89,17 +89,24 @@ void LayoutResolver::apply_operands(const std::string& functor, const std::vecto
   }
 }
 
+bool LayoutResolver::fail(const MemberLayout& member, const std::string& problem) {
+  if (attempt_.problem.empty()) attempt_.problem = '"' + member.name + "\" " + problem;
+  return false;
+}
+
 bool LayoutResolver::annotate(std::vector<Field>& fields, std::size_t index, const MemberLayout& member,
-                              const Variables& variables) const {
+                              const Variables& variables) {
   for (std::size_t dimension = 0; dimension < member.used.size(); ++dimension) {
     const std::optional<Extent> used = read_extent(substitute(member.used[dimension], variables), fields);
-    if (!used) return false;
+    if (!used) return fail(member, R"(has a "used" that names no integer beside it)");
     set_used(fields[index], dimension, *used);
   }
   std::vector<Field*> pointers;
   gather_pointers(fields[index], pointers);
   const std::optional<Extent> length = read_extent(substitute(member.length, variables), fields);
-  if (!length || !apply_codes(member.element_codes, fields, pointers)) return false;
+  if (!length) return fail(member, R"(has a "length" that names no integer beside it)");
+  if (!apply_codes(member.element_codes, fields, pointers))
+    return fail(member, R"(has "element_codes" that name no codes)");
   for (Field* pointer : pointers) {
     if (!member.length.empty()) pointer->pointee.length = *length;
     if (!member.elements.empty())
@@ -117,21 +124,28 @@ std::vector<Field> LayoutResolver::readings_of(const MemberLayout& member, const
     for (auto count = member.count.rbegin(); field && count != member.count.rend(); ++count) {
       field = Field::array_of(*field, leading_number(substitute(*count, variables)).value_or(0));
     }
-    if (!field) continue;
+    if (!field) {
+      fail(member, R"(has a "count" that is no number, or too large)");
+      continue;
+    }
     field->name = member.name;
     budget_ -= static_cast<int>(field->children.empty() ? 0 : field->size / 256);
     readings.push_back(std::move(*field));
   }
+  if (readings.empty()) fail(member, "has the unknown type " + substitute(member.type, variables));
   return readings;
 }
 
 std::optional<Field> LayoutResolver::assemble(const TypeLayout& layout, const Variables& variables,
-                                              std::vector<Field> members) const {
+                                              std::vector<Field> members) {
   Field whole{.alignment = layout.alignment, .kind = Field::Kind::kComposite};
   for (std::size_t index = 0; index < members.size(); ++index) {
     Field& member = members[index];
     const std::uint32_t offset = layout.fields[index].offset.value_or(align_up(whole.size, member.alignment));
-    if (offset < whole.size || offset + member.size > kMaxSize) return std::nullopt;
+    if (offset < whole.size || offset + member.size > kMaxSize) {
+      fail(layout.fields[index], "overlaps the member before it, or ends past 32,764 bytes");
+      return std::nullopt;
+    }
     member.move_by(offset);
     whole.size = offset + member.size;
     whole.alignment = std::max(whole.alignment, member.alignment);
@@ -177,6 +191,7 @@ std::vector<Field> LayoutResolver::readings_of(const std::string& type, int dept
   for (const TypeLayout& layout : layouts_.types) {
     const std::optional<Variables> variables = layout.pattern.match(spelling);
     if (!variables) continue;
+    attempt_.met_users_layout = attempt_.met_users_layout || !layout.is_built_in;
     for (Field& field : structs_of(layout, *variables, depth)) {
       // Size is what chooses among readings, so a later one of the same size could never be chosen.
       if (readings.size() == kMaxReadings || std::ranges::count(readings, field.size, &Field::size) > 0)

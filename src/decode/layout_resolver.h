@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include <utility>
+
 #include "decode/layouts.h"
 
 namespace kspy::decode {
@@ -20,15 +22,24 @@ class LayoutResolver {
   // Applies what `member` says about use and pointers to fields[index], whose siblings it may name.
   // Returns false if it names one that is not there.
   bool annotate(std::vector<Field>& fields, std::size_t index, const MemberLayout& member,
-                const Variables& variables) const;
+                const Variables& variables);
+
+  // Why a reading first failed, and whether a layout of the user's has matched, since this was last called.
+  struct Attempt {
+    std::string problem;
+    bool met_users_layout = false;
+  };
+  Attempt take_attempt() { return std::exchange(attempt_, {}); }
 
  private:
   std::vector<Field> structs_of(const TypeLayout& layout, const Variables& variables, int depth);
   std::optional<Field> assemble(const TypeLayout& layout, const Variables& variables,
-                                std::vector<Field> members) const;
+                                std::vector<Field> members);
+  bool fail(const MemberLayout& member, const std::string& problem);
   void apply_operands(const std::string& functor, const std::vector<Field*>& pointers) const;
 
   const Layouts& layouts_;
+  Attempt attempt_;
   int budget_ = 5000;
 };
 

@@ -10,6 +10,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kMaxNesting = 8;
+constexpr std::size_t kMaxDimensions = 8;
 constexpr std::size_t kMaxVariants = 256;
 
 constexpr std::string_view kBuiltIn =
@@ -92,6 +93,8 @@ class EntryReader {
     if (json.is_string()) return {.name = json};
     allow_only(json, {"name", "type", "count", "used", "offset", "hidden", "elements", "operands_of",
                       "element_codes", "length"});
+    if (texts(json, "count").size() > kMaxDimensions)
+      throw std::invalid_argument(R"("count" has more than 8 dimensions)");
     const auto optional_text = [&](const char* key) { return text(json.value(key, Json())); };
     return {optional_text("name"),
             optional_text("type"),
@@ -119,6 +122,7 @@ std::vector<Variables> choices_of(const Json& entry) {
   std::vector<Variables> choices(1);
   const Json where = entry.is_object() ? entry.value("where", Json::object()) : Json::object();
   for (const auto& [name, values] : where.get_ref<const Json::object_t&>()) {
+    if (values.empty()) throw std::invalid_argument(R"("where" gives no value for )" + name);
     if (choices.size() * values.size() > kMaxVariants)
       throw std::invalid_argument(R"("where" gives more than 256 variants)");
     std::vector<Variables> longer;
@@ -175,6 +179,8 @@ void Layouts::add(std::string_view json) {
 Layouts Layouts::built_in() {
   Layouts layouts;
   layouts.add(kBuiltIn);
+  for (TypeLayout& type : layouts.types) type.is_built_in = true;
+  for (KernelLayout& kernel : layouts.kernels) kernel.is_built_in = true;
   return layouts;
 }
 

@@ -36,11 +36,13 @@ struct TypeLayout {
   bool is_alias = false;  // It is its one field.
   std::uint32_t alignment = 1;
   std::shared_ptr<const TypeCodes> codes;
+  bool is_built_in = false;
 };
 
 struct KernelLayout {
   TypePattern pattern;
   std::vector<MemberLayout> params;
+  bool is_built_in = false;
 };
 
 // The types of an elementwise operation's output and inputs.

@@ -35,12 +35,19 @@ std::filesystem::path ContentStore::folder_from(const Sink& log) const {
 
 void ContentStore::stop(const std::string& reason) {
   const std::lock_guard lock(mutex_);
-  if (!std::exchange(is_stopped_, true)) say("{}. {}", reason, limit_.consequence);
+  if (!stop_reason_.empty()) return;
+  stop_reason_ = reason;
+  say("{}. {}", reason, limit_.consequence);
+}
+
+std::string ContentStore::stop_reason() const {
+  const std::lock_guard lock(mutex_);
+  return stop_reason_;
 }
 
 bool ContentStore::claim(std::uint64_t size) {
   const std::lock_guard lock(mutex_);
-  if (is_stopped_ || size > limit_.bytes - spent_) return false;
+  if (!stop_reason_.empty() || size > limit_.bytes - spent_) return false;
   spent_ += size;
   return true;
 }
@@ -49,8 +56,9 @@ bool ContentStore::claim(std::uint64_t size) {
 void ContentStore::write(const std::filesystem::path& path, std::string_view header,
                          std::span<const std::byte> body) const {
   std::string partial = folder_ / ".partial-XXXXXX";
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(fdopen(mkstemp(partial.data()), "w"),
-                                                             std::fclose);
+  const int fd = mkstemp(partial.data());
+  if (fd < 0) throw system_failure("cannot write to " + folder_.string());
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(fdopen(fd, "w"), std::fclose);
   if (file && !disk_has_room(fileno(file.get()), body.size())) {
     errno = ENOSPC;
   } else if (file &&

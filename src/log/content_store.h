@@ -34,6 +34,8 @@ class ContentStore {
   std::optional<std::string> save(std::span<const std::byte> body, std::string_view extension,
                                   std::string_view header = {});
 
+  std::string stop_reason() const;
+
  private:
   bool claim(std::uint64_t size);
   void stop(const std::string& reason);
@@ -42,9 +44,9 @@ class ContentStore {
 
   std::filesystem::path folder_;
   Limit limit_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::uint64_t spent_ = 0;
-  bool is_stopped_ = false;
+  std::string stop_reason_;
 };
 
 }  // namespace kspy::log

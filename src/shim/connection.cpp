@@ -152,10 +152,7 @@ wire::RingWriter* detail::connect_or_give_up() {
   if (phase == Phase::kExiting) {
     const KeepErrno keep_errno;
     // Bounded, in case the exit needs something that this thread holds.
-    if (pthread_equal(pthread_self(), exiting_thread) == 0) {
-      const std::atomic<std::uint32_t> never_changes = 0;
-      wire::futex_wait(never_changes, 0, 2 * wire::kSecond);
-    }
+    if (pthread_equal(pthread_self(), exiting_thread) == 0) wire::sleep_for(2 * wire::kSecond);
     return nullptr;
   }
   const ColdSection cold;

@@ -40,7 +40,9 @@ struct Driver {
 
   Query<CUstream> stream_query{"cuStreamQuery"};
   Query<CUstreamCaptureMode*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
-  Query<void*, std::uint64_t, std::size_t, CUstream> copy{"cuMemcpyAsync"};
+  // Not cuMemcpyAsync, which would take a bad pointer for the host's, and crash on it.
+  Query<void*, std::uint64_t, std::size_t, CUstream> copy{"cuMemcpyDtoHAsync_v2"};
+  Query<CUdevice, unsigned*, int*> primary_context_state{"cuDevicePrimaryCtxGetState"};
 
   KernelQueries function{{"cuFuncGetName"}, {"cuFuncGetParamInfo"}, {"cuFuncGetModule"}};
   KernelQueries kernel{{"cuKernelGetName"}, {"cuKernelGetParamInfo"}, {"cuKernelGetLibrary"}};

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shim/connection.h"
+#include "shim/context_hooks.h"
 #include "shim/forwarding.h"
 #include "shim/gemm_hooks.h"
 #include "shim/graph_hooks.h"

@@ -73,14 +73,15 @@
   \
   X(cuStreamDestroy,                    "cuStreamDestroy",                     2000, destroy_stream) \
   X(cuStreamDestroy_v2,                 "cuStreamDestroy",                     4000, destroy_stream) \
-  X(cuCtxDestroy,                       "cuCtxDestroy",                        2000, destroy_context<void*>) \
-  X(cuCtxDestroy_v2,                    "cuCtxDestroy",                        4000, destroy_context<void*>) \
-  X(cuCtxDetach,                        "cuCtxDetach",                         2000, destroy_context<void*>) \
-  X(cuGreenCtxDestroy,                  "cuGreenCtxDestroy",                  12040, destroy_context<void*>) \
-  X(cuDevicePrimaryCtxRelease,          "cuDevicePrimaryCtxRelease",           7000, destroy_context<int>) \
-  X(cuDevicePrimaryCtxRelease_v2,       "cuDevicePrimaryCtxRelease",          11000, destroy_context<int>) \
-  X(cuDevicePrimaryCtxReset,            "cuDevicePrimaryCtxReset",             7000, destroy_context<int>) \
-  X(cuDevicePrimaryCtxReset_v2,         "cuDevicePrimaryCtxReset",            11000, destroy_context<int>) \
+  X(cuCtxDestroy,                       "cuCtxDestroy",                        2000, destroy_context) \
+  X(cuCtxDestroy_v2,                    "cuCtxDestroy",                        4000, destroy_context) \
+  X(cuCtxDetach,                        "cuCtxDetach",                         2000, end_context<void*>) \
+  X(cuGreenCtxDestroy,                  "cuGreenCtxDestroy",                  12040, end_context<void*>) \
+  X(cuDevicePrimaryCtxRetain,           "cuDevicePrimaryCtxRetain",            7000, retain_primary_context) \
+  X(cuDevicePrimaryCtxRelease,          "cuDevicePrimaryCtxRelease",           7000, release_primary_context) \
+  X(cuDevicePrimaryCtxRelease_v2,       "cuDevicePrimaryCtxRelease",          11000, release_primary_context) \
+  X(cuDevicePrimaryCtxReset,            "cuDevicePrimaryCtxReset",             7000, reset_primary_context) \
+  X(cuDevicePrimaryCtxReset_v2,         "cuDevicePrimaryCtxReset",            11000, reset_primary_context) \
   \
   X(cuStreamBeginCapture,               "cuStreamBeginCapture",               10000, begin_capture<>) \
   X(cuStreamBeginCapture_ptsz,          "cuStreamBeginCapture",               10000, begin_capture<>) \
@@ -107,14 +108,14 @@
   X(cuMemAlloc_v2,                      "cuMemAlloc",                          3020, allocate<kOnDevice>) \
   X(cuMemAllocPitch_v2,                 "cuMemAllocPitch",                     3020, allocate_pitched) \
   X(cuMemAllocManaged,                  "cuMemAllocManaged",                   6000, allocate<kOnDevice, unsigned>) \
-  X(cuMemAllocAsync,                    "cuMemAllocAsync",                    11020, allocate<kOnDevice, void*>) \
-  X(cuMemAllocAsync_ptsz,               "cuMemAllocAsync",                    11020, allocate<kOnDevice, void*>) \
-  X(cuMemAllocFromPoolAsync,            "cuMemAllocFromPoolAsync",            11020, allocate<kOnDevice, void*, void*>) \
-  X(cuMemAllocFromPoolAsync_ptsz,       "cuMemAllocFromPoolAsync",            11020, allocate<kOnDevice, void*, void*>) \
+  X(cuMemAllocAsync,                    "cuMemAllocAsync",                    11020, allocate<kOutsideContext, void*>) \
+  X(cuMemAllocAsync_ptsz,               "cuMemAllocAsync",                    11020, allocate<kOutsideContext, void*>) \
+  X(cuMemAllocFromPoolAsync,            "cuMemAllocFromPoolAsync",            11020, allocate<kOutsideContext, void*, void*>) \
+  X(cuMemAllocFromPoolAsync_ptsz,       "cuMemAllocFromPoolAsync",            11020, allocate<kOutsideContext, void*, void*>) \
   X(cuMemAllocHost_v2,                  "cuMemAllocHost",                      3020, allocate<kOnHost>) \
   X(cuMemHostAlloc,                     "cuMemHostAlloc",                      2020, allocate<kOnHost, unsigned>) \
   X(cuMemHostRegister_v2,               "cuMemHostRegister",                   6050, adopt<kOnHost, unsigned>) \
-  X(cuMemMap,                           "cuMemMap",                           10020, adopt<kOnDevice, std::size_t, std::uint64_t, std::uint64_t>) \
+  X(cuMemMap,                           "cuMemMap",                           10020, adopt<kOutsideContext, std::size_t, std::uint64_t, std::uint64_t>) \
   X(cuMemFree_v2,                       "cuMemFree",                           3020, release<>) \
   X(cuMemFreeAsync,                     "cuMemFreeAsync",                     11020, release<void*>) \
   X(cuMemFreeAsync_ptsz,                "cuMemFreeAsync",                     11020, release<void*>) \

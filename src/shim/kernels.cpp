@@ -266,8 +266,7 @@ void note_reaches_driver(const void* function, const void* driver_handle) {
   hint.entry.store(entry, std::memory_order_release);
   hint.layout.store(layout, std::memory_order_relaxed);
   hint.params.store(layout->data(), std::memory_order_relaxed);
-  hint.param_bytes.store(layout->empty() ? 0 : layout->back().offset + layout->back().size,
-                         std::memory_order_relaxed);
+  hint.param_bytes.store(byte_count(*layout), std::memory_order_relaxed);
   hint.function.store(function, std::memory_order_relaxed);
 }
 

@@ -13,6 +13,10 @@ namespace kspy::shim {
 // Never freed. Kernels with equal layouts share one.
 using Layout = std::vector<wire::Param>;
 
+inline std::uint32_t byte_count(const Layout& layout) {
+  return layout.empty() ? 0 : layout.back().offset + layout.back().size;
+}
+
 struct Kernel {
   std::uint32_t id = wire::kUnknownKernel;
   const Layout* layout = nullptr;                 // Null if it could not be found.

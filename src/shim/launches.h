@@ -42,9 +42,7 @@ struct RuntimeCall {
 };
 
 inline std::size_t launch_event_size(const Kernel& kernel) {
-  const bool has_params = kernel.layout != nullptr && !kernel.layout->empty();
-  return sizeof(wire::LaunchEvent) +
-         (has_params ? kernel.layout->back().offset + kernel.layout->back().size : 0);
+  return sizeof(wire::LaunchEvent) + (kernel.layout != nullptr ? byte_count(*kernel.layout) : 0);
 }
 
 // These two fill the launch_event_size bytes at `event`, in this order. The second reads the

@@ -4,22 +4,29 @@
 #include <cuda.h>
 
 #include "shim/connection.h"
+#include "shim/driver.h"
 
 namespace kspy::shim {
 
-constexpr wire::MemoryChange kOnDevice = wire::MemoryChange::kDeviceAllocated;
-constexpr wire::MemoryChange kOnHost = wire::MemoryChange::kHostAllocated;
+enum Place : std::uint8_t { kOnDevice, kOnHost, kOutsideContext };
 
-inline void report_memory(wire::MemoryChange change, std::uint64_t address, std::uint64_t size) {
-  if (wire::RingWriter* ring = active_ring())
-    ring->send_small(wire::EventKind::kMemory, wire::MemoryEvent{address, size, change});
+inline void report_memory(const wire::MemoryEvent& event) {
+  if (wire::RingWriter* ring = active_ring()) ring->send_small(wire::EventKind::kMemory, event);
 }
 
-template <wire::MemoryChange Change, typename... Options>
+inline void report_allocation(Place place, std::uint64_t address, std::uint64_t size) {
+  CUcontext context = nullptr;
+  if (place != kOutsideContext) driver().current_context(&context);
+  report_memory({address, size,
+                 place == kOnHost ? wire::MemoryChange::kHostAllocated : wire::MemoryChange::kDeviceAllocated,
+                 reinterpret_cast<std::uintptr_t>(context)});
+}
+
+template <Place Where, typename... Options>
 CUresult allocate(CUresult (*real)(std::uint64_t*, std::size_t, Options...), std::uint64_t* address,
                   std::size_t size, Options... options) {
   const CUresult result = real(address, size, options...);
-  if (result == CUDA_SUCCESS) report_memory(Change, *address, size);
+  if (result == CUDA_SUCCESS) report_allocation(Where, *address, size);
   return result;
 }
 
@@ -28,29 +35,35 @@ inline CUresult allocate_pitched(CUresult (*real)(std::uint64_t*, std::size_t*, 
                                  std::uint64_t* address, std::size_t* pitch, std::size_t width,
                                  std::size_t height, unsigned element_size) {
   const CUresult result = real(address, pitch, width, height, element_size);
-  if (result == CUDA_SUCCESS) report_memory(kOnDevice, *address, *pitch * height);
+  if (result == CUDA_SUCCESS) report_allocation(kOnDevice, *address, *pitch * height);
   return result;
 }
 
 // For memory at an address that the program chose.
-template <wire::MemoryChange Change, typename... Options>
+template <Place Where, typename... Options>
 CUresult adopt(CUresult (*real)(std::uint64_t, std::size_t, Options...), std::uint64_t address,
                std::size_t size, Options... options) {
   const CUresult result = real(address, size, options...);
-  if (result == CUDA_SUCCESS) report_memory(Change, address, size);
+  if (result == CUDA_SUCCESS) report_allocation(Where, address, size);
   return result;
 }
 
-// These report before the real call. After it, another thread may already have been given the address.
+// Reports before the real call. After it, another thread may already have been given the address.
+template <typename Real>
+CUresult give_back(const wire::MemoryEvent& event, Real real) {
+  report_memory(event);
+  const CUresult result = real();
+  if (result != CUDA_SUCCESS) report_memory({event.address, event.size, wire::MemoryChange::kFreeRefused});
+  return result;
+}
+
 template <typename... Options>
 CUresult release(CUresult (*real)(std::uint64_t, Options...), std::uint64_t address, Options... options) {
-  report_memory(wire::MemoryChange::kFreed, address, 0);
-  return real(address, options...);
+  return give_back({address, 0, wire::MemoryChange::kFreed}, [&] { return real(address, options...); });
 }
 
 inline CUresult unmap(CUresult (*real)(std::uint64_t, std::size_t), std::uint64_t address, std::size_t size) {
-  report_memory(wire::MemoryChange::kUnmapped, address, size);
-  return real(address, size);
+  return give_back({address, size, wire::MemoryChange::kUnmapped}, [&] { return real(address, size); });
 }
 
 // c10::reportMemoryUsageToProfiler, which PyTorch's caching allocator calls for each tensor's
@@ -60,8 +73,8 @@ inline void report_tensor(void (*real)(std::uint64_t, std::int64_t, std::size_t,
                           std::size_t reserved, std::uint32_t device) {
   constexpr std::uint32_t kCuda = 1;
   if ((device & 0xFF) == kCuda) {
-    report_memory(size > 0 ? wire::MemoryChange::kTensorAllocated : wire::MemoryChange::kTensorFreed, address,
-                  static_cast<std::uint64_t>(size));
+    report_memory({address, static_cast<std::uint64_t>(size),
+                   size > 0 ? wire::MemoryChange::kTensorAllocated : wire::MemoryChange::kTensorFreed});
   }
   real(address, size, allocated, reserved, device);
 }

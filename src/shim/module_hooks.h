@@ -75,7 +75,7 @@ inline CUresult get_kernel_function(CUresult (*real)(void**, void*), void** func
   return result;
 }
 
-// These forget before the real call. After it, another thread may already have been given the handle.
+// These two forget before the real call. After it, another thread may already have been given the handle.
 inline CUresult unload(CUresult (*real)(void*), void* module) {
   forget_driver_kernels();
   remove_module(ColdSection(), module);
@@ -85,13 +85,6 @@ inline CUresult unload(CUresult (*real)(void*), void* module) {
 inline CUresult destroy_stream(CUresult (*real)(CUstream), CUstream stream) {
   forget_streams();
   return real(stream);
-}
-
-template <typename Handle>
-CUresult destroy_context(CUresult (*real)(Handle), Handle context) {
-  forget_driver_kernels();
-  forget_streams();
-  return real(context);
 }
 
 }  // namespace kspy::shim

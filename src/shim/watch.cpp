@@ -1,5 +1,8 @@
 #include "shim/watch.h"
 
+#include <set>
+#include <tuple>
+
 #include "shim/cold_section.h"
 #include "shim/driver.h"
 #include "shim/streams.h"
@@ -8,7 +11,15 @@ namespace kspy::shim {
 namespace {
 
 // A stream that has outlasted one wait is not waited for again until it is seen idle.
-std::atomic<CUstream> stuck_stream = reinterpret_cast<CUstream>(-1);
+using StreamKey = std::tuple<CUstream, CUcontext, std::uint32_t>;
+using StuckStreams = std::set<StreamKey>;
+
+// The default streams' handles mean another stream in each context, or in each thread.
+StreamKey key_of(CUstream stream) {
+  CUcontext context = nullptr;
+  driver().current_context(&context);
+  return {stream, context, stream == CU_STREAM_PER_THREAD ? thread_id() : 0};
+}
 
 // Otherwise a wait or a copy here would break a capture that another thread has under way.
 class RelaxedCaptureMode {
@@ -25,12 +36,11 @@ class RelaxedCaptureMode {
 // Polls, because cuStreamSynchronize has no time limit.
 std::int32_t poll_stream(CUstream stream, std::int64_t limit_ns) {
   constexpr std::int64_t kSpinFor = wire::kMillisecond;
-  const std::atomic<std::uint32_t> never_changes = 0;
   for (const std::int64_t start = wire::now_ns();;) {
     if (const CUresult state = driver().stream_query(stream); state != CUDA_ERROR_NOT_READY) return state;
     const std::int64_t waited = wire::now_ns() - start;
     if (waited >= limit_ns) return wire::kWaitTimedOut;
-    if (waited > kSpinFor) wire::futex_wait(never_changes, 0, wire::kMillisecond / 10);
+    if (waited > kSpinFor) wire::sleep_for(wire::kMillisecond / 10);
   }
 }
 
@@ -43,11 +53,10 @@ std::int32_t Watch::wait_for_stream() const {
     return wire::kStreamIsCapturing;
   }
   if (known != CUDA_SUCCESS) return known;
-  const bool was_stuck = stuck_stream == stream_;
+  const StreamKey key = key_of(stream_);
+  const bool was_stuck = ColdSection().state<StuckStreams>().erase(key) > 0;
   const std::int32_t status = poll_stream(stream_, was_stuck ? 0 : wire::kWaitLimit);
-  if (status == wire::kWaitTimedOut || was_stuck) {
-    stuck_stream = status == wire::kWaitTimedOut ? stream_ : reinterpret_cast<CUstream>(-1);
-  }
+  if (status == wire::kWaitTimedOut) ColdSection().state<StuckStreams>().insert(key);
   return status;
 }
 

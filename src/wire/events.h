@@ -193,13 +193,16 @@ enum class MemoryChange : std::uint8_t {
   kTensorAllocated,
   kFreed,
   kUnmapped,
-  kTensorFreed
+  kTensorFreed,
+  kFreeRefused,  // Takes back a kFreed or a kUnmapped.
+  kContextGone,
 };
 
 struct MemoryEvent {
   std::uint64_t address;
   std::uint64_t size;  // Unknown for kFreed.
   MemoryChange change;
+  std::uint64_t context = 0;  // With which the memory goes. Mapped and pooled memory has none.
 };
 
 struct DriverEvent {

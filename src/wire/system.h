@@ -46,6 +46,9 @@ inline void futex_wait(const std::atomic<std::uint32_t>& word, std::uint32_t see
   syscall(SYS_futex, &word, FUTEX_WAIT, seen, &timeout);
 }
 
+// Unlike nanosleep, this is no point at which a thread can be cancelled.
+inline void sleep_for(std::int64_t ns) { futex_wait(std::atomic<std::uint32_t>(0), 0, ns); }
+
 inline void futex_wake(const std::atomic<std::uint32_t>& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX);
 }

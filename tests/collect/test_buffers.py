@@ -194,6 +194,8 @@ def test_the_users_layouts(either_way, form):
     [
         ('{"types": [}', "line 1, column 12"),
         ("[]", "expected an object"),
+        (json.dumps({"types": [{"type": "A", "as": {"type": "int", "count": [1] * 9}}]}), "8 dimensions"),
+        ('{"types": [{"type": "A", "where": {"N": []}, "fields": []}]}', "no value for N"),
         ('{"type": []}', 'unknown key "type"'),
         ('{"types": [{"type": "A"}]}', 'types[0]: "fields" is missing'),
         ('{"types": [{"type": "A", "fields": [{"name": "x"}]}]}', '"x" has no "type"'),
@@ -208,3 +210,49 @@ def test_a_bad_layouts_file_stops_the_run_before_it_starts(tracer, text, cause):
         (tracer.folder / "my.json").write_text(text)
     message = tracer.kspy("run", "--layouts", "my.json", "true", status=125).stderr
     assert "my.json" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("member", "cause"),
+    [
+        ({"type": "flaot", "count": 3}, '"x" has the unknown type flaot'),
+        ({"type": "int", "count": 3, "used": "nope"}, '"used" that names no integer'),
+        ({"type": "int", "count": "three"}, '"count" that is no number'),
+        ({"type": "int", "count": 4}, "it has 16 bytes, and the parameter 12"),
+    ],
+)
+def test_a_layout_that_does_not_apply_says_why(mock, member, cause):
+    (mock.folder / "my.json").write_text(
+        json.dumps({"types": [{"type": "Opaque", "fields": [{"name": "x"} | member]}]})
+    )
+    source = "launch(load(TAKES_POINTERS), bytes(8), bytes(8), bytes(12), bytes(64))"
+    run = mock.trace(script(source), {"layouts": "my.json"})
+    (message,) = run.messages
+    assert (
+        "parameter 3 of takes_pointers" in message
+        and cause in message
+        and "hex" in run.launches[0]["args"][2]
+    )
+
+
+POINT_AT = "def point_at(a): launch(load(TAKES_POINTERS), a, bytes(8), bytes(12), bytes(64))\n"
+
+
+def freed(run):
+    return [launch["args"][0]["buffer"].get("freed", False) for launch in run.launches]
+
+
+@pytest.mark.parametrize("ending", ["cuDevicePrimaryCtxReset_v2", "cuDevicePrimaryCtxRelease_v2"])
+def test_memory_goes_with_its_context(driver, ending):
+    source = f"""start(); a = allocate(1 << 30); point_at(a)
+call("cuDevicePrimaryCtxRelease_v2", 0); point_at(a)
+for _ in range(2): call("{ending}", 0)
+point_at(c_void_p(a.value + (1 << 29)))"""
+    assert freed(driver.trace(script(POINT_AT + source))) == [False, False, True]
+
+
+def test_a_free_that_is_refused(mock):
+    source = """a = allocate(8)
+for state in (900, 0, 1):
+    library.mock_set_stream_state(state), library.cuMemFree_v2(a), point_at(a)"""
+    assert freed(mock.trace(script(POINT_AT + source))) == [False, True, True]

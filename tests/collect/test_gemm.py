@@ -119,3 +119,37 @@ def test_a_product_that_makes_a_nan(driver):
     _, run = trace_products(driver, source, {"check-finite": True})
     (culprit,) = (launch for launch in run.launches if launch.get("clean_inputs"))
     assert (culprit["gemm"]["id"], culprit["wrote_nonfinite"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        "zero = floats(-0.0)",
+        "blas.cublasSetPointerMode_v2(handle, 1); alpha, zero = upload(alpha), upload(zero)",
+    ],
+)
+def test_garbage_in_c_is_no_input_when_beta_is_zero(mock, factors):
+    source = f"{factors}; upload(floats(float('inf')), B), upload(floats(1, float('nan')), C); {PRODUCT}"
+    _, run = trace_products(mock, source, {"check-finite": True})
+    assert run.launches[-1]["clean_inputs"]
+
+
+def test_a_freed_operand_is_not_read(mock):
+    (gemm,), _ = trace_products(mock, f"call('cuMemFree_v2', A); {PRODUCT}", {"values": "data"})
+    assert "freed" in gemm["b"]["skipped"] and "file" not in gemm["b"] and "file" in gemm["a"]
+
+
+def test_products_that_are_not_selected_leave_no_files(mock):
+    _, run = trace_products(mock, PRODUCT.replace("zero", "beta"), {"values": "data", "kernel": "divide"})
+    assert run.end["filtered"] > 0 and not list((mock.folder / "data").iterdir())
+
+
+def test_a_graph_that_is_instantiated_twice(driver):
+    source = f"""
+        {PRODUCT}
+        graph = capture(stream, lambda: {PRODUCT})
+        for executable in instantiate(graph), instantiate(graph):
+            call("cuGraphLaunch", executable, stream)
+        """
+    gemms, run = trace_products(driver, source, {})
+    assert (len(gemms), run.end["filtered"]) == (3, 0)

@@ -1,5 +1,6 @@
 """--values, --stats, --sync and --check-finite."""
 
+import json
 import textwrap
 
 import numpy
@@ -78,7 +79,7 @@ def test_the_budget_ends_the_saving_and_not_the_trace(mock):
     )
     (message,) = run.messages
     last = run.launches[8]["args"][1]["data"]["after"]
-    assert "--max-values" in message and "no room" in last["skipped"] and last["max"] == 99 / 512
+    assert "--max-values" in message and "--max-values" in last["skipped"] and last["max"] == 99 / 512
     assert 1000 < sum(path.stat().st_size for path in (mock.folder / "data").iterdir()) <= 2000
 
 
@@ -120,6 +121,64 @@ def test_a_nan_amid_a_thousand_good_launches(driver, option, first, count):
     ]
     assert flagged[:2] == [(100, 1, False), (first, count, True)]
     assert f"launch {first} of process" in run.messages[-1] and "from inputs with none" in run.messages[-1]
+
+
+PAIR = {
+    "type": "Aligned",
+    "align": 64,
+    "fields": [{"name": name, "type": "float*"} for name in ("in", "out")],
+}
+COPY = """
+during_launch(lambda: upload(floats(nan, 1, 1, 1), c_void_p(a.value + 16)))
+launch(load(TAKES_POINTERS), bytes(8), bytes(8), bytes(12), struct.pack("2Q48x", a.value, a.value + 16))
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "is_clean"),
+    [
+        ("a = upload(floats(0, 1, 1, 1, 5, nan, 5, 5)); run(a, c_void_p(a.value + 16), 0)", True),
+        ("a = upload(floats(nan, 1, 1, 1, 5, 5, 5, 5))" + COPY, False),
+        ("a = upload(floats(0, 1, 1, 1)); call('cuMemFree_v2', a); run(a, allocate(16), 0)", None),
+        ("a = ctypes.create_string_buffer(16); run(c_void_p(ctypes.addressof(a)), allocate(16), 0, 1)", None),
+    ],
+)
+def test_inputs_that_share_a_buffer_or_cannot_be_read(mock, source, is_clean):
+    (mock.folder / "my.json").write_text(json.dumps({"types": [PAIR]}))
+    (launch,) = watch(mock, source, {"check-finite": True, "layouts": "my.json"}).launches
+    assert (launch["wrote_nonfinite"], launch.get("clean_inputs")) == (1, is_clean)
+    assert ("skipped" in launch) == (is_clean is None)
+
+
+def test_what_cannot_be_checked_says_so(mock):
+    source = "launch(load(TAKES_POINTERS), allocate(8), bytes(8), bytes(12), bytes(64)); launch(load('x'), 1)"
+    untyped, unknown = watch(mock, source, {"check-finite": True}).launches
+    assert "no type" in untyped["skipped"] and "arguments" in unknown["skipped"]
+
+
+@pytest.mark.gpu
+def test_a_fault_that_a_blocking_launch_reports(tracer):
+    tracer.env["CUDA_LAUNCH_BLOCKING"] = "1"
+    run = watch(tracer, "launch(divide, allocate(16), c_void_p(0xDEAD000), 4, floats(1))", {"sync": True})
+    assert run.launches[0]["fault"] == "kernel" and "divide, failed with" in run.messages[-1]
+
+
+def test_a_folder_that_has_gone(mock):
+    (launch,) = watch(mock, "os.rmdir('data'); a = allocate(16); run(a, a, 1)", {"values": "data"}).launches
+    assert "No such file or directory" in launch["args"][0]["data"]["before"]["skipped"]
+
+
+def test_each_stuck_stream_is_waited_for_once(mock):
+    source = """
+        a, other = allocate(16), make("cuStreamCreate", 0)
+        library.mock_set_stream_state(600)
+        queries = c_int.in_dll(library, "mock_stream_queries")
+        for each in (stream, other, stream, other):
+            queries.value = 0
+            launch(divide, a, a, 4, floats(1), stream=each)
+            print(queries.value == 1)
+        """
+    assert watch(mock, source, {"sync": True}).stdout.split() == ["False", "False", "True", "True"]
 
 
 EVERYTHING = {"values": "data", "sync": True, "check-finite": True}

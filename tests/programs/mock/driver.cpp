@@ -18,6 +18,8 @@ struct LaunchConfig {
 
 std::atomic<std::uint64_t> last_stream_id = 12;
 std::atomic<Stream*> spare_stream;
+std::atomic<int> context_users;
+std::atomic<bool> is_context_active;
 void (*during_launch)();
 thread_local const char* last_entry = "";
 
@@ -71,9 +73,18 @@ const char* mock_last_entry() { return last_entry; }
 Result cuInit(unsigned) { return std::getenv("MOCK_NO_DEVICE") != nullptr ? 100 : 0; }
 Result cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 Result cuDeviceGetAttribute(int* value, int attribute, int) { return *value = attribute == 75 ? 9 : 0, 0; }
-Result cuDevicePrimaryCtxRetain(void** context, int) { return *context = &last_stream_id, 0; }
+Result cuDevicePrimaryCtxReset_v2(int) { return is_context_active = false, 0; }
+Result cuDevicePrimaryCtxRelease_v2(int) { return is_context_active = --context_users > 0, 0; }
+Result cuDevicePrimaryCtxGetState(int, unsigned*, int* active) {
+  return *active = is_context_active ? 1 : 0, 0;
+}
 Result cuCtxSetCurrent(void*) { return 0; }
-Result cuCtxGetCurrent(void** context) { return cuDevicePrimaryCtxRetain(context, 0); }
+Result cuCtxGetCurrent(void** context) { return *context = &last_stream_id, 0; }
+Result cuDevicePrimaryCtxRetain(void** context, int) {
+  ++context_users;
+  is_context_active = true;
+  return cuCtxGetCurrent(context);
+}
 Result cuCtxGetDevice(int* device) { return *device = 0, 0; }
 Result cuGetExportTable(const void** table, const void*) {
   return *table = reinterpret_cast<void*>(&launch_of_the_future), 0;

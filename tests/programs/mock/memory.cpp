@@ -25,6 +25,8 @@ void require_permission(const char* name, Stream* stream) {
 
 extern "C" {
 
+int mock_stream_queries = 0;
+
 // What every stream reports from now on: a fault, or kNotReady for a kernel that does not end.
 void mock_set_stream_state(Result state) { stream_state = state; }
 
@@ -44,7 +46,7 @@ Result cuMemMap() { return 0; }
 Result cuMemUnmap() { return 0; }
 Result cuMemHostRegister_v2() { return 0; }
 Result cuMemHostUnregister() { return 0; }
-Result cuMemFree_v2() { return 0; }
+Result cuMemFree_v2() { return stream_state; }
 Result cuMemFreeAsync() { return 0; }
 Result cuMemFreeHost() { return 0; }
 
@@ -53,7 +55,7 @@ Result cuMemcpyHtoD_v2(void* destination, const void* source, std::size_t size) 
   return 0;
 }
 
-Result cuMemcpyAsync(void* destination, const void* source, std::size_t size, Stream* stream) {
+Result cuMemcpyDtoHAsync_v2(void* destination, const void* source, std::size_t size, Stream* stream) {
   require_permission(__func__, stream);
   if (stream_state == kNotReady) forbidden(__func__);
   return cuMemcpyHtoD_v2(destination, source, size);
@@ -61,6 +63,7 @@ Result cuMemcpyAsync(void* destination, const void* source, std::size_t size, St
 
 Result cuStreamQuery(Stream* stream) {
   require_permission(__func__, stream);
+  ++mock_stream_queries;
   return stream_state;
 }
 }
