@@ -17,11 +17,11 @@ shellcheck -x --source-path=SCRIPTDIR .ci/run scripts/*.sh
 ruff check --quiet
 ruff format --quiet --check
 mypy
-files '*.cpp' '*.h' '*.cu' | xargs clang-format --dry-run --Werror
+files '*.c' '*.cpp' '*.h' '*.hpp' '*.cu' | xargs clang-format --dry-run --Werror
 
 # What only nvcc, a GPU machine or a unity build compiles is not in the compilation database.
 cuda=$(dirname "$(sed -n 's/^KSPY_CUDA_INCLUDE:PATH=//p' build/CMakeCache.txt)")
-outside=(-std=c++20 -isystem "$cuda/include" -isystem "$cuda/extras/CUPTI/include")
+outside=(-std=c++20 -Iinclude -isystem "$cuda/include" -isystem "$cuda/extras/CUPTI/include")
 files '*.cpp' | while read -r file; do
   if grep -qF "\"$root/$file\"" build/compile_commands.json; then
     echo "-p build $file"

@@ -8,4 +8,4 @@ build build -DKSPY_TESTS=ON -DKSPY_WERROR="${KSPY_WERROR:-OFF}"
 cd "$root"
 
 build/tests/unit_tests --gtest_brief=1
-"$deps/venv/bin/python" -m pytest -n "$(nproc)" "$@"
+PATH=$(dirname "$nvcc"):$PATH "$deps/venv/bin/python" -m pytest -n "$(nproc)" "$@"

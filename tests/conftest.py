@@ -1,11 +1,12 @@
 import functools
 import subprocess
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("harness", "known_values")
 
-from harness import KSPY, PROGRAMS, Tracer  # noqa: E402
+from harness import KSPY, NVCC, PROGRAMS, Tracer  # noqa: E402
 
 
 @functools.cache
@@ -55,6 +56,16 @@ def any_driver(request, tracer):
     elif request.param == "old real":
         tracer.env["KSPY_NO_KERNEL_QUERIES"] = "1"
     return tracer
+
+
+@pytest.fixture
+def nvrtc(tracer):
+    """Lets a script import tests/support/nvrtc.py."""
+    toolkits = [*([Path(NVCC).resolve().parents[1]] if NVCC else []), Path("/usr/local/cuda")]
+    found = [library for toolkit in toolkits for library in toolkit.glob("lib*/libnvrtc.so.??")]
+    if not found:
+        pytest.skip("the toolkit has no libnvrtc")
+    tracer.env["TEST_NVRTC"] = str(found[0])
 
 
 @pytest.fixture

@@ -113,13 +113,17 @@ void print_launches(const std::string& path) {
     if (record->type == "blind_spot") {
       log::say("not in the log: {}", find<std::string_view>(record->fields, "message").value_or("unknown"));
     }
-    if (record->type != "launch") continue;
+    if (record->type != "launch" && record->type != "mark") continue;
     line.clear();
     const std::string_view process = find<std::string_view>(record->fields, "process").value_or("");
     if (!first_process) first_process = process;
     if (process != *first_process)
       line << "[pid " << find<std::int64_t>(record->fields, "pid").value_or(0) << "] ";
-    write_launch(line, reader, record->fields);
+    if (record->type == "mark") {
+      line << "// " << log::printable(reader.need<std::string_view>(record->fields, "name")) << '\n';
+    } else {
+      write_launch(line, reader, record->fields);
+    }
     write_out(line.view());
   }
   flush_out();

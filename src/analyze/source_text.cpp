@@ -1,30 +1,9 @@
 #include "analyze/source_text.h"
 
-#include <sys/stat.h>
-
-#include "binary/mapped_file.h"
-#include "log/diagnostics.h"
+#include "binary/source_file.h"
 
 namespace kspy::analyze {
 namespace {
-
-constexpr off_t kMaxSourceBytes = off_t{64} << 20;
-
-struct SourceOnDisk {
-  explicit SourceOnDisk(const std::string& path) {
-    struct stat status{};
-    if (stat(path.c_str(), &status) != 0) throw log::system_failure("cannot open " + path);
-    if (!S_ISREG(status.st_mode) || status.st_size > kMaxSourceBytes)
-      throw std::runtime_error(path + " is not a file of up to 64 MiB");
-    text = binary::as_text(binary::MappedFile(path).bytes());
-    modified_s = status.st_mtim.tv_sec;
-    modified_us = modified_s * 1'000'000 + status.st_mtim.tv_nsec / 1000;
-  }
-
-  std::string text;
-  std::int64_t modified_s = 0;
-  std::int64_t modified_us = 0;
-};
 
 // A compiler puts its working folder in front of a relative name.
 bool is_called(const std::string& path, const std::string& name) {
@@ -50,22 +29,18 @@ std::string read_source(const binary::SourceFile& file, const LoggedKernel* logg
   const auto changed = [&](const char* since) {
     return std::runtime_error(file.path + " has changed since " + since);
   };
-  const auto has_other_size = [&](const std::string& text) {
-    return file.size != 0 && text.size() != file.size;
-  };
   const bool is_nvrtc_program =
       logged != nullptr && logged->nvrtc && is_called(file.path, logged->nvrtc->name);
   if (const LoggedKernel::Source* saved = logged != nullptr ? saved_copy(file.path, *logged) : nullptr) {
-    SourceOnDisk copy(saved->copy);
-    if (!is_nvrtc_program && has_other_size(copy.text)) throw changed("the kernel was compiled");
+    binary::SourceOnDisk copy(saved->copy);
+    if (!is_nvrtc_program && copy.differs_in_size(file)) throw changed("the kernel was compiled");
     return std::move(copy.text);
   }
   if (is_nvrtc_program)
     throw std::runtime_error(logged->nvrtc->name + " was a string in the program, which only --code saves");
 
-  SourceOnDisk source(file.path);
-  if (has_other_size(source.text) ||
-      (file.modified_s != 0 && !std::cmp_equal(source.modified_s, file.modified_s))) {
+  binary::SourceOnDisk source(file.path);
+  if (source.differs_in_size(file) || source.differs_in_time(file)) {
     throw changed("the kernel was compiled");
   }
   // Some compilers record neither size nor time.

@@ -21,6 +21,17 @@ std::vector<FatbinEntry> read_entries(Bytes image) {
   return {{CodeKind::kPtx, 0, 0, text.size(), as_bytes(text)}};
 }
 
+Bytes whole_image(Bytes bytes) {
+  const auto read = [&](std::uint64_t offset, void* destination, std::size_t size) {
+    const Bytes rest = bytes.subspan(std::min(offset, bytes.size()));
+    std::ranges::copy(rest.first(std::min(size, rest.size())), static_cast<std::byte*>(destination));
+    return std::min(size, rest.size());
+  };
+  const std::optional<std::uint64_t> size = image_extent(read, bytes.size());
+  if (!size) throw FormatError("the image is shorter than it claims");
+  return bytes.first(*size);
+}
+
 Image::Image(Bytes bytes) : entries_(read_entries(bytes)) {}
 
 std::vector<const FatbinEntry*> Image::candidates(CodeKind kind, std::uint32_t architecture) const {
@@ -52,6 +63,15 @@ const Cubin* Image::cubin_with(std::string_view kernel, std::uint32_t architectu
     if (cubin_->has_kernel(kernel)) return &*cubin_;
   }
   return nullptr;
+}
+
+Bytes Image::code_with(CodeKind kind, std::string_view kernel, std::uint32_t architecture) {
+  if (kind == CodeKind::kCubin)
+    return cubin_with(kernel, architecture) != nullptr ? whole_image(contents_) : Bytes();
+  for (const FatbinEntry* entry : candidates(kind, architecture)) {
+    if (read_ptx_params(as_text(open(*entry)), kernel)) return whole_image(contents_);
+  }
+  return {};
 }
 
 std::vector<Param> Image::params(std::string_view kernel, std::uint32_t architecture) {

@@ -16,6 +16,9 @@ namespace kspy::binary {
 // A cubin or PTX is one entry, of architecture 0. `image` may run on past its end. Throws FormatError.
 std::vector<FatbinEntry> read_entries(Bytes image);
 
+// Without what follows it in `bytes`. Throws FormatError.
+Bytes whole_image(Bytes bytes);
+
 // A view of bytes that must outlive it. It keeps the entry that it inflated last. Every member
 // throws FormatError on damage. An `architecture` of 0 means that there is no device to choose by.
 class Image {
@@ -35,6 +38,9 @@ class Image {
   // The cubin that holds the kernel, valid until the next call. Null if there is none of at most `max_bytes`.
   const Cubin* cubin_with(std::string_view kernel, std::uint32_t architecture,
                           std::uint64_t max_bytes = kMaxInflatedBytes);
+
+  // The cubin or the PTX module that defines the kernel, valid until the next call. Empty if there is none.
+  Bytes code_with(CodeKind kind, std::string_view kernel, std::uint32_t architecture);
 
  private:
   std::vector<const FatbinEntry*> candidates(CodeKind kind, std::uint32_t architecture) const;

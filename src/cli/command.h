@@ -22,6 +22,7 @@ Command add_print(CLI::App& app);
 Command add_summary(CLI::App& app);
 Command add_kernels(CLI::App& app);
 Command add_show(CLI::App& app);
+Command add_debug(CLI::App& app);
 Command add_doctor(CLI::App& app);
 
 }  // namespace kspy::cli

@@ -13,6 +13,8 @@ namespace {
 
 using collect::ArgumentDetail;
 
+constexpr const char* kFilterGroup = "Which launches";
+
 // CLI11 would read -1 as a huge number and 010 as 8, and its newer versions pass over a bad variable in
 // silence.
 std::uint64_t whole_number(const std::string& text, std::uint64_t least, std::uint64_t most = INT64_MAX) {
@@ -103,40 +105,43 @@ void add_sink_options(CLI::App& parser, collect::TraceOptions& options) {
       ->group(group);
 }
 
+CLI::Option* add_queries(CLI::App& parser, const std::string& name, std::vector<binary::KernelQuery>& queries,
+                         const std::string& help) {
+  return add_parsed(
+             parser, name, [&queries](const std::string& text) { queries.emplace_back(text); }, help)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("KERNEL")
+      ->group(kFilterGroup);
+}
+
+template <typename Number>
+void add_number(CLI::App& parser, const std::string& name, Number& number, std::uint64_t least,
+                const std::string& help, std::uint64_t most = INT64_MAX) {
+  add_parsed(
+      parser, name,
+      [&number, least, most](const std::string& text) { number = whole_number(text, least, most); }, help)
+      ->type_name("N")
+      ->group(kFilterGroup);
+}
+
 void add_filter_options(CLI::App& parser, collect::TraceOptions& options) {
-  const std::string group = "Which launches";
-  const auto add_queries = [&](const std::string& name, std::vector<binary::KernelQuery>& queries,
-                               const std::string& help) {
-    add_parsed(
-        parser, name, [&queries](const std::string& text) { queries.emplace_back(text); }, help)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
-        ->type_name("KERNEL")
-        ->group(group);
-  };
-  const auto add_number = [&](const std::string& name, auto& number, std::uint64_t least,
-                              const std::string& help, std::uint64_t most = INT64_MAX) {
-    add_parsed(
-        parser, name,
-        [&number, least, most](const std::string& text) { number = whole_number(text, least, most); }, help)
-        ->type_name("N")
-        ->group(group);
-  };
-  add_queries("--kernel", options.kernels,
+  const std::string group = kFilterGroup;
+  add_queries(parser, "--kernel", options.kernels,
               "Only these: a symbol, label, C++ spelling, substring or regex:... Repeatable");
-  add_queries("--exclude", options.excluded, "Not these. Repeatable");
+  add_queries(parser, "--exclude", options.excluded, "Not these. Repeatable");
   parser.add_flag("--gemm", options.gemm_only, "Only the kernels of cuBLAS's matrix products")->group(group);
   add_parsed(
       parser, "--seq", [&options](const std::string& text) { options.seq = collect::SeqRange::parse(text); },
       "Only launches with A <= seq < B. Either may be left out")
       ->type_name("A:B")
       ->group(group);
-  add_number("--skip", options.skip, 0, "Skip the first N that match, in each process");
-  add_number("--every", options.every, 1, "Then record one in N");
-  add_number("--count", options.count, 1, "Record at most N");
+  add_number(parser, "--skip", options.skip, 0, "Skip the first N that match, in each process");
+  add_number(parser, "--every", options.every, 1, "Then record one in N");
+  add_number(parser, "--count", options.count, 1, "Record at most N");
   parser.add_flag("--kill", options.kill, "End the program after the last one of --count or --seq")
       ->group(group);
   parser.add_flag("--paused", options.paused, "Record nothing until kspy ctl PID resume")->group(group);
-  add_number("--last", options.last, 1,
+  add_number(parser, "--last", options.last, 1,
              "Keep only the last N, and write them at exit, at a crash or on kspy ctl PID dump",
              collect::kMaxLast);
 }
@@ -175,12 +180,29 @@ void add_data_options(CLI::App& parser, collect::TraceOptions& options) {
       ->group(group);
 }
 
+void add_code_options(CLI::App& parser, collect::TraceOptions& options) {
+  const std::string group = "Code, for kspy show";
+  parser.add_option("--code", options.code, "Save the cubin, PTX and source of the recorded kernels")
+      ->type_name("DIR")
+      ->group(group);
+  parser.add_flag("--lineinfo", options.lineinfo, "Have NVRTC add line tables to what it compiles")
+      ->group(group);
+}
+
 }  // namespace
+
+void add_debug_selection(CLI::App& parser, collect::TraceOptions& options) {
+  add_queries(parser, "--kernel", options.kernels,
+              "Stop at its first launch: a symbol, label, C++ spelling, substring or regex:...")
+      ->required();
+  add_number(parser, "--skip", options.skip, 0, "Let the first N launches of it pass");
+}
 
 void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
   add_sink_options(parser, options);
   add_filter_options(parser, options);
   add_data_options(parser, options);
+  add_code_options(parser, options);
   for (CLI::Option* option : parser.get_options()) {
     if (option != parser.get_help_ptr()) option->envname(variable_for(option->get_lnames().front()));
   }

@@ -10,6 +10,9 @@ namespace kspy::cli {
 // Each can also be given as a variable: --max-size as KSPY_MAX_SIZE.
 void add_trace_options(CLI::App& parser, collect::TraceOptions& options);
 
+// The few of them that `kspy debug` has.
+void add_debug_selection(CLI::App& parser, collect::TraceOptions& options);
+
 // Throws if they contradict each other.
 void check_trace_options(const collect::TraceOptions& options);
 

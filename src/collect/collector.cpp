@@ -62,7 +62,8 @@ Collector::Collector(TraceOptions options, SinkSet& sinks, wire::Fd listener, Su
                                     best_tick_source(),
                                     supervision_.supervisor,
                                     options_.sync || options_.reads_data(),
-                                    options_.reads_data()};
+                                    options_.reads_data(),
+                                    options_.instrumentation()};
   beacon_->light();
 }
 

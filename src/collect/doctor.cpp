@@ -83,7 +83,7 @@ std::vector<Finding> check_driver() {
 }
 
 Finding check_tool(const std::string& name, const std::string& remedy) try {
-  return {name, true, find_program(name), ""};
+  return {name, true, find_cuda_tool(name), ""};
 } catch (const CannotRun&) {
   return {name, false, "not on the PATH", remedy};
 }
@@ -94,6 +94,9 @@ std::vector<Finding> examine_machine() {
   std::vector<Finding> findings = {check_library(), check_system()};
   for (Finding& finding : check_driver()) findings.push_back(std::move(finding));
   findings.push_back(check_tool("jq", "Optional, for querying logs: apt install jq"));
+  findings.push_back(
+      check_tool("nvdisasm", "Optional, for kspy show --sass: it comes with the CUDA toolkit"));
+  findings.push_back(check_tool("cuda-gdb", "Optional, for kspy debug: it comes with the CUDA toolkit"));
   return findings;
 }
 

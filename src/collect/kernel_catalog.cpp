@@ -97,6 +97,14 @@ std::string KernelCatalog::answer_request(KernelDefinition& definition, Channel&
   return "";
 }
 
+std::optional<std::vector<binary::PtxParam>> KernelCatalog::read_ptx_params(
+    const KernelDefinition& definition) {
+  const wire::KernelEvent& event = definition.event;
+  if (const std::optional<Compilation> compilation = compilations_.source_of(event.image))
+    return binary::read_ptx_params(compilation->ptx, definition.symbol);
+  return images_.open(event.image).ptx_params(definition.symbol, event.architecture);
+}
+
 void KernelCatalog::describe(Kernel& kernel, const KernelDefinition& definition) {
   if (!layouts_) {
     layouts_ = decode::Layouts::built_in();
@@ -107,9 +115,7 @@ void KernelCatalog::describe(Kernel& kernel, const KernelDefinition& definition)
   const decode::TypeSources sources{
       *layouts_,
       or_nothing([&] { return images_.open(event.image).debug_params(symbol, event.architecture); }),
-      [&] {
-        return or_nothing([&] { return images_.open(event.image).ptx_params(symbol, event.architecture); });
-      },
+      [&] { return or_nothing([&] { return read_ptx_params(definition); }); },
       [this](const std::string& complaint) {
         if (complaints_.size() < kMaxComplaints && complaints_.insert(complaint).second)
           log::say("{}", complaint);

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "collect/channel.h"
-#include "collect/image_store.h"
+#include "collect/compilations.h"
 #include "collect/kernel.h"
 #include "collect/options.h"
 #include "decode/layouts.h"
@@ -39,6 +39,7 @@ class KernelCatalog {
   explicit KernelCatalog(const TraceOptions& options);
 
   ImageStore& images() { return images_; }
+  Compilations& compilations() { return compilations_; }
   const LabelCounts& recorded_by_label() const { return recorded_by_label_; }
 
   // Answers on `channel` if the process is waiting for the layout.
@@ -55,12 +56,14 @@ class KernelCatalog {
   void recall_image(KernelDefinition& definition);
   std::vector<binary::Param> read_layout(const KernelDefinition& definition);
   std::string answer_request(KernelDefinition& definition, Channel& channel);
+  std::optional<std::vector<binary::PtxParam>> read_ptx_params(const KernelDefinition& definition);
   void describe(Kernel& kernel, const KernelDefinition& definition);
 
   const TraceOptions& options_;
   std::optional<decode::Layouts> layouts_;
   std::set<std::string> complaints_;
   ImageStore images_;
+  Compilations compilations_{images_};
   LabelCounts recorded_by_label_;
   std::unordered_map<std::uint32_t, std::shared_ptr<const Kernel>> kernels_;
   std::unordered_map<std::string, std::uint32_t> image_by_symbol_;

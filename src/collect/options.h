@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "binary/kernel_query.h"
+#include "wire/compilation.h"
 
 namespace kspy::collect {
 
@@ -47,12 +48,21 @@ struct TraceOptions {
 
   std::string values;
   std::uint64_t max_values = 10'000'000'000;
-  std::string code;
   bool stats = false;
   bool sync = false;
   bool check_finite = false;
   bool check_infinities = false;
   bool check_layouts = false;
+
+  std::string code;
+  bool lineinfo = false;
+  std::string debug_sources;  // Under kspy debug, the folder in which the debugger looks for them.
+
+  bool is_debugged() const { return !debug_sources.empty(); }
+  wire::Instrumentation instrumentation() const {
+    using enum wire::Instrumentation;
+    return is_debugged() ? kDebugInfo : lineinfo ? kLineTables : kNone;
+  }
 
   bool shows_data() const { return stats || !values.empty(); }
   bool checks_data() const { return check_finite || check_infinities; }

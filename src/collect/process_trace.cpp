@@ -1,5 +1,6 @@
 #include "collect/process_trace.h"
 
+#include "collect/debugger.h"
 #include "collect/status_names.h"
 #include "log/diagnostics.h"
 
@@ -18,7 +19,7 @@ ProcessTrace::ProcessTrace(const ProcessInfo& process, const TraceOptions& optio
       kernels_(options),
       filter_(options),
       log_(process, options, destination.sink, clock.now_us()),
-      kernel_recorder_(kernels_.images(), destination),
+      kernel_recorder_(kernels_, destination),
       watcher_(options, process.pid, DataReport(options, destination.stores.values, *destination.sink),
                filter_, log_),
       open_calls_(log_, [this](const Launch& launch) { watcher_.deliver(launch); }) {
@@ -37,7 +38,10 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case wire::EventKind::kImageBytes:
     case wire::EventKind::kImageGone: return kernels_.images().apply(event.kind, bytes);
     case wire::EventKind::kGemm: return on_gemm(bytes);
+    case wire::EventKind::kSteer: return on_steer(bytes);
     // These fit the smallest slot.
+    case wire::EventKind::kCompilation:
+      return kernels_.compilations().add(wire::take<wire::CompilationEvent>(bytes).value().image);
     case wire::EventKind::kReturn: return open_calls_.finish(wire::take<wire::ReturnEvent>(bytes).value());
     case wire::EventKind::kGraph: return on_graph(wire::take<wire::GraphEvent>(bytes).value());
     case wire::EventKind::kDriver: return on_driver(wire::take<wire::DriverEvent>(bytes).value());
@@ -199,7 +203,32 @@ void ProcessTrace::on_gemm(wire::Bytes bytes) {
 void ProcessTrace::on_watch(const wire::WatchEvent& event) {
   if (event.position == wire::kWatchedGemm)
     return watcher_.on_gemm(event, gemm_by_thread_[event.tid], channel_);
-  watcher_.on_launch(event, open_calls_.find(event.position), channel_);
+  const std::span<HeldLaunch> launches = open_calls_.find(event.position);
+  if (options_.is_debugged() && event.moment == wire::Moment::kBegin &&
+      stop_debugger(launches, event.request))
+    return;
+  watcher_.on_launch(event, launches, channel_);
+}
+
+bool ProcessTrace::stop_debugger(std::span<const HeldLaunch> launches, std::uint32_t request) {
+  const auto wanted =
+      std::ranges::find_if(launches, [](const HeldLaunch& each) { return each.get().is_selected; });
+  if (wanted == launches.end()) return false;
+  const Kernel& kernel = *wanted->get().kernel;
+  return order_stop(kernel.name.mangled, kernels_.compilations().source_of(kernel.image),
+                    options_.debug_sources, channel_, request);
+}
+
+void ProcessTrace::on_steer(wire::Bytes bytes) {
+  const wire::SteerEvent event = wire::take<wire::SteerEvent>(bytes).value();
+  const std::int64_t time_us = clock_.to_unix_us(event.ticks);
+  if (event.action != wire::Steering::kMark)
+    return set_paused(event.action == wire::Steering::kPause, time_us);
+  const std::string_view name = binary::as_text(bytes).substr(0, event.name_size);
+  log_.add(log_.start_record("mark", time_us)
+               .set("tid", event.tid)
+               .set("seq", filter_.next_seq())
+               .set("name", name));
 }
 
 void ProcessTrace::on_driver(const wire::DriverEvent& event) {
@@ -227,10 +256,14 @@ void ProcessTrace::flush() {
   log_.flush();
 }
 
-void ProcessTrace::set_paused(bool paused) {
+void ProcessTrace::set_paused(bool paused, std::int64_t time_us) {
   if (paused == filter_.is_paused()) return;
   filter_.set_paused(paused);
-  log_.add(log_.start_record(paused ? "pause" : "resume", clock_.now_us()).set("seq", filter_.next_seq()));
+  log_.add(log_.start_record(paused ? "pause" : "resume", time_us).set("seq", filter_.next_seq()));
+}
+
+void ProcessTrace::set_paused(bool paused) {
+  set_paused(paused, clock_.now_us());
   log_.flush();
 }
 

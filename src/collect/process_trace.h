@@ -65,6 +65,9 @@ class ProcessTrace final : public wire::EventHandler {
   void on_graph(const wire::GraphEvent& event);
   void on_gemm(wire::Bytes bytes);
   void on_watch(const wire::WatchEvent& event);
+  bool stop_debugger(std::span<const HeldLaunch> launches, std::uint32_t request);
+  void on_steer(wire::Bytes bytes);
+  void set_paused(bool paused, std::int64_t time_us);
   void on_driver(const wire::DriverEvent& event);
   void add_blind_spot(std::string_view kind, std::string_view message, const GraphPlace& graph = {});
 

@@ -19,22 +19,26 @@ int why_not_runnable(const std::string& path) {
   return std::filesystem::is_directory(path) ? EACCES : 0;
 }
 
-void append_to_variable(const char* name, const std::string& entry) {
-  const char* before = std::getenv(name);
-  setenv(name,
-         before != nullptr && *before != '\0' ? fmt::format("{}:{}", before, entry).c_str() : entry.c_str(),
-         1);
-}
-
-// Last in the list: a sanitizer's runtime or an allocator may insist on being first.
-void preload(const std::filesystem::path& library) {
-  // LD_PRELOAD splits at spaces, and the search path does not.
-  const bool has_space = library.native().find(' ') != std::string::npos;
-  if (has_space) append_to_variable("LD_LIBRARY_PATH", library.parent_path());
-  append_to_variable("LD_PRELOAD", has_space ? library.filename() : library);
+std::string with_entry(const char* variable, const std::string& entry) {
+  const char* before = std::getenv(variable);
+  return before != nullptr && *before != '\0' ? fmt::format("{}:{}", before, entry) : entry;
 }
 
 }  // namespace
+
+// Last in the list: a sanitizer's runtime or an allocator may insist on being first.
+Variables preload_variables() {
+  const std::filesystem::path library = library_path();
+  if (library.native().find(':') != std::string::npos) {
+    throw std::runtime_error("the loader cannot preload " + library.string() +
+                             ", because its path has a colon. Move kspy");
+  }
+  if (library.native().find(' ') == std::string::npos)
+    return {{"LD_PRELOAD", with_entry("LD_PRELOAD", library)}};
+  // LD_PRELOAD splits at spaces, and the search path does not.
+  return {{"LD_LIBRARY_PATH", with_entry("LD_LIBRARY_PATH", library.parent_path())},
+          {"LD_PRELOAD", with_entry("LD_PRELOAD", library.filename())}};
+}
 
 std::string find_program(const std::string& name) {
   if (name.empty() || name.find('/') != std::string::npos) {
@@ -52,13 +56,16 @@ std::string find_program(const std::string& name) {
   throw CannotRun(error, name);
 }
 
-Program::Program(std::vector<std::string> command)
-    : command_(std::move(command)), path_(find_program(command_.front())), library_(library_path()) {
-  if (library_.find(':') != std::string::npos) {
-    throw std::runtime_error("the loader cannot preload " + library_ +
-                             ", because its path has a colon. Move kspy");
-  }
+std::string find_cuda_tool(const std::string& name) try {
+  return find_program(name);
+} catch (const CannotRun&) {
+  const char* home = std::getenv("CUDA_HOME");
+  std::string at_home = fmt::format("{}/bin/{}", home != nullptr ? home : "", name);
+  return why_not_runnable(at_home) == 0 ? at_home : find_program("/usr/local/cuda/bin/" + name);
 }
+
+Program::Program(std::vector<std::string> command, Variables variables)
+    : command_(std::move(command)), path_(find_program(command_.front())), variables_(std::move(variables)) {}
 
 pid_t Program::start(const std::string& socket, const std::function<void()>& prepare) const {
   std::array<int, 2> ends{};
@@ -68,7 +75,7 @@ pid_t Program::start(const std::string& socket, const std::function<void()>& pre
   const pid_t pid = fork();
   if (pid < 0) throw log::system_failure("cannot fork");
   if (pid == 0) {
-    preload(library_);
+    for (const auto& [name, value] : variables_) setenv(name.c_str(), value.c_str(), 1);
     setenv(wire::kCollectorVariable, socket.c_str(), 1);
     std::vector<const char*> arguments;
     arguments.reserve(command_.size() + 1);

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <functional>
+#include <map>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -21,11 +22,18 @@ class CannotRun : public std::system_error {
 // Searches the PATH as a shell does. Throws CannotRun.
 std::string find_program(const std::string& name);
 
+// Searches the toolkit's usual folders too.
+std::string find_cuda_tool(const std::string& name);
+
+using Variables = std::map<std::string, std::string>;
+
+// What has the loader bring in the library. Throws std::runtime_error if it cannot.
+Variables preload_variables();
+
 class Program {
  public:
-  // Looks it up now, so that a mistyped command overwrites no log. Throws CannotRun, or
-  // std::runtime_error if the library cannot be preloaded.
-  explicit Program(std::vector<std::string> command);
+  // Looks it up now, so that a mistyped command overwrites no log. Throws CannotRun.
+  Program(std::vector<std::string> command, Variables variables);
 
   const std::string& path() const { return path_; }
 
@@ -35,7 +43,7 @@ class Program {
  private:
   std::vector<std::string> command_;
   std::string path_;
-  std::string library_;
+  Variables variables_;
 };
 
 }  // namespace kspy::collect

@@ -94,6 +94,14 @@ void Report::say_summary(const std::vector<std::string>& sinks) const {
 void Report::say(const TraceOptions& options, const std::string& program,
                  const std::vector<std::string>& sinks) const {
   const Counts& counts = total_.counts;
+  if (options.is_debugged()) {
+    if (counts.recorded == 0 && counts.filtered > 0)
+      log::say("there was no stop: --kernel and --skip left out all {}",
+               counted(counts.filtered, "launch", "launches"));
+    if (counts.recorded + counts.filtered == 0)
+      log::say("there was no stop: {}", why_nothing(options, program));
+    return;
+  }
   if (counts.recorded == 0) {
     if (counts.lost == 0 && !has_refused_)
       log::say("no launches were recorded: {}", why_nothing(options, program));

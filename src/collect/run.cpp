@@ -139,7 +139,9 @@ int run_traced(TraceOptions options, std::vector<std::string> command) {
   const bool has_stdout = fcntl(STDOUT_FILENO, F_GETFD) >= 0;
   occupy_standard_descriptors();
   if (options.output.empty() && has_stdout && isatty(STDOUT_FILENO) == 0) options.output = "-";
-  const int status = supervise(options, Program(std::move(command)));
+  if (options.instrumentation() != wire::Instrumentation::kNone) wire::turn_off_kernel_caches();
+  const int status = supervise(
+      options, Program(std::move(command), options.is_debugged() ? Variables() : preload_variables()));
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   SignalRelay::imitate(WTERMSIG(status));
   return 128 + WTERMSIG(status);  // A container's init cannot die of its own signal.

@@ -113,6 +113,10 @@ void send_untraced(wire::RingWriter& ring, const std::string& function) {
 
 void connect(const ColdSection& cold) {
   remember_startup();
+  if (!wants_trace()) {
+    phase = Phase::kOver;
+    return;
+  }
   auto& memory = cold.state<Memory>();
   wire::RingWriter* ring = nullptr;
   if (supervised_socket().empty()) {
@@ -134,7 +138,7 @@ void connect(const ColdSection& cold) {
   }
   for (const std::string& function : memory.untraced) send_untraced(*ring, function);
   connected_pid = getpid();
-  detail::ring = ring;
+  detail::hot.ring = ring;
   phase = Phase::kConnected;
 }
 
@@ -158,12 +162,12 @@ wire::RingWriter* detail::connect_or_give_up() {
   const ColdSection cold;
   if (phase == Phase::kNotYet) connect(cold);
   // The ring stays mapped: other threads may be writing to it.
-  if (wire::RingWriter* last = ring.load(); last != nullptr && !last->is_open()) {
+  if (wire::RingWriter* last = hot.ring.load(); last != nullptr && !last->is_open()) {
     phase = Phase::kOver;
-    ring = nullptr;
+    hot.ring = nullptr;
     mention_dead_collector(*last);
   }
-  return ring.load();
+  return hot.ring.load();
 }
 
 std::uint32_t connection_number() { return connections; }
@@ -171,11 +175,12 @@ std::uint32_t connection_number() { return connections; }
 void report_untraced(std::string_view function) {
   const ColdSection cold;
   const auto [name, is_new] = cold.state<Memory>().untraced.emplace(function);
-  if (wire::RingWriter* ring = detail::ring.load(); is_new && ring != nullptr) send_untraced(*ring, *name);
+  if (wire::RingWriter* ring = detail::hot.ring.load(); is_new && ring != nullptr)
+    send_untraced(*ring, *name);
 }
 
 void disconnect_in_child() {
-  detail::ring = nullptr;
+  detail::hot.ring = nullptr;
   ++connections;
   if (phase != Phase::kOver) phase = Phase::kNotYet;
 }
@@ -192,7 +197,7 @@ void disconnect_at_exit() {
   // Whoever waits for this process expects a whole log, and has no `kspy run` to wait for.
   exiting_thread = pthread_self();
   phase = Phase::kExiting;
-  detail::ring = nullptr;
+  detail::hot.ring = nullptr;
   ring->announce_exit();
   ring->await_close();
   mention_dead_collector(*ring);

@@ -10,20 +10,27 @@
 namespace kspy::shim {
 
 namespace detail {
-inline std::atomic<wire::RingWriter*> ring;
+// Together, because every launch reads both and pays for each cache line.
+struct alignas(16) HotState {
+  std::atomic<wire::RingWriter*> ring;
+  std::atomic<bool> has_launch_callback;
+};
+inline HotState hot;
 wire::RingWriter* connect_or_give_up();
 }  // namespace detail
 
+inline bool has_launch_callback() { return detail::hot.has_launch_callback.load(std::memory_order_relaxed); }
+
 // Connects on first use. Null when the process is not being traced, or no longer is.
 inline wire::RingWriter* active_ring() {
-  wire::RingWriter* ring = detail::ring.load(std::memory_order_acquire);
+  wire::RingWriter* ring = detail::hot.ring.load(std::memory_order_acquire);
   return ring != nullptr && ring->is_open() ? ring : detail::connect_or_give_up();
 }
 
 // Call between reserving a launch's slot and making the launch. If another thread is ending the
 // process and the log may have been closed, this waits for that end, so that nothing runs unrecorded.
 inline void yield_to_exit() {
-  if (detail::ring.load() == nullptr) detail::connect_or_give_up();
+  if (detail::hot.ring.load() == nullptr) detail::connect_or_give_up();
 }
 
 // Changes with each fork. What was told to the parent's collector must be told again.

@@ -15,6 +15,7 @@
 #include "shim/lookup_hooks.h"
 #include "shim/memory_hooks.h"
 #include "shim/module_hooks.h"
+#include "shim/nvrtc.h"
 #include "shim/registrations.h"
 
 namespace kspy::shim {

@@ -124,6 +124,10 @@
   X(cuMemUnmap,                         "cuMemUnmap",                         10020, unmap) \
   X(_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE, "", 0, report_tensor) \
   \
+  X(nvrtcCreateProgram,  "", 0, create_program) \
+  X(nvrtcCompileProgram, "", 0, compile_program) \
+  X(nvrtcDestroyProgram, "", 0, destroy_program) \
+  \
   X(cublasLtMatmul, "", 0, lt_matmul) \
   KSPY_BOTH_WIDTHS(X, cublasHgemm,                  gemm, CUDA_R_16F) \
   KSPY_BOTH_WIDTHS(X, cublasSgemm_v2,               gemm, CUDA_R_32F) \

@@ -28,6 +28,9 @@ struct Image::File {
 namespace {
 
 std::uint32_t last_image_id = wire::kUnknownImage;
+std::atomic<bool> keeps_copies = false;
+
+bool is_wanted() { return active_ring() != nullptr || keeps_copies; }
 
 // A damaged image can claim any size, so the kernel does the reading: it stops where we would fault.
 std::size_t read_safely(const void* start, std::uint64_t offset, void* destination, std::size_t size) {
@@ -67,25 +70,44 @@ Image Image::from_memory(const ColdSection& cold, const void* code) {
       return image;
     }
   }
-  if (wire::RingWriter* ring = active_ring()) image.send_from_memory(*ring);
+  if (is_wanted()) image.take(image.loaded_bytes().bytes);
   return image;
 }
 
 Image Image::from_file(const ColdSection&, const char* path) {
   Image image;
   image.id_ = ++last_image_id;
-  wire::RingWriter* ring = active_ring();
+  if (!is_wanted()) return image;
   const wire::Fd file(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
-  if (ring == nullptr || !file || fstat(file.get(), &status) != 0) return image;
+  if (!file || fstat(file.get(), &status) != 0) return image;
   const auto size = static_cast<std::uint64_t>(status.st_size);
   void* contents =
       size <= wire::kMaxImageBytes ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0) : MAP_FAILED;
   if (contents == MAP_FAILED) return image;
-  if (const File loaded(path); !loaded.path.empty()) image.send_reference(*ring, loaded);
-  image.send_bytes(*ring, contents, size);
+  wire::RingWriter* ring = active_ring();
+  if (const File loaded(path); ring != nullptr && !loaded.path.empty()) image.send_reference(*ring, loaded);
+  image.take({static_cast<const std::byte*>(contents), size});
   munmap(contents, size);
   return image;
+}
+
+std::uint32_t Image::send_copy(const ColdSection&, wire::RingWriter& ring, wire::Bytes bytes) {
+  Image image;
+  image.id_ = ++last_image_id;
+  image.send_bytes(ring, bytes);
+  return image.id_;
+}
+
+void Image::keep_copies() { keeps_copies = true; }
+
+void Image::take(wire::Bytes bytes) {
+  if (wire::RingWriter* ring = active_ring()) send_bytes(*ring, bytes);
+  if (!keeps_copies) return;
+  // With a NUL behind it, which ends PTX.
+  auto copy = std::make_shared<std::vector<std::byte>>(bytes.size() + 1);
+  if (read_safely(bytes.data(), 0, copy->data(), bytes.size()) == bytes.size())
+    copy_ = {wire::Bytes(*copy).first(bytes.size()), copy};
 }
 
 void Image::send_reference(wire::RingWriter& ring, const File& file) {
@@ -94,7 +116,9 @@ void Image::send_reference(wire::RingWriter& ring, const File& file) {
   ring.send(wire::EventKind::kImageFile, {wire::bytes_of(event), std::as_bytes(std::span(file.path))});
 }
 
-void Image::send_bytes(wire::RingWriter& ring, const void* start, std::uint64_t size) {
+void Image::send_bytes(wire::RingWriter& ring, wire::Bytes bytes) {
+  const std::uint64_t size = bytes.size();
+  if (size == 0) return;
   copied_in_ = connection_number();
   for (std::uint64_t offset = 0; offset < size;) {
     const std::size_t wanted = std::min(size - offset, wire::kMaxEventBytes - sizeof(wire::ImageBytesEvent));
@@ -102,7 +126,7 @@ void Image::send_bytes(wire::RingWriter& ring, const void* start, std::uint64_t 
         ring.reserve(wire::EventKind::kImageBytes, sizeof(wire::ImageBytesEvent) + wanted);
     if (!slot) return;
     const std::size_t copied =
-        read_safely(start, offset, ring.payload(slot) + sizeof(wire::ImageBytesEvent), wanted);
+        read_safely(bytes.data(), offset, ring.payload(slot) + sizeof(wire::ImageBytesEvent), wanted);
     const wire::ImageBytesEvent event{offset, size, id_, static_cast<std::uint32_t>(copied)};
     std::memcpy(ring.payload(slot), &event, sizeof event);
     ring.publish(slot, wire::SlotState::kDone);
@@ -111,11 +135,13 @@ void Image::send_bytes(wire::RingWriter& ring, const void* start, std::uint64_t 
   }
 }
 
-void Image::send_from_memory(wire::RingWriter& ring) {
+ImageBytes Image::loaded_bytes() const {
   const auto read = [this](std::uint64_t offset, void* destination, std::size_t size) {
     return read_safely(address_, offset, destination, size);
   };
-  if (const auto size = binary::image_extent(read, wire::kMaxImageBytes)) send_bytes(ring, address_, *size);
+  return {
+      {static_cast<const std::byte*>(address_), binary::image_extent(read, wire::kMaxImageBytes).value_or(0)},
+      nullptr};
 }
 
 bool Image::is_still_mapped() const {
@@ -126,7 +152,7 @@ bool Image::is_still_mapped() const {
 std::uint32_t Image::announce(wire::RingWriter& ring, bool for_layout) {
   if (file_ != nullptr && referenced_in_ != connection_number()) send_reference(ring, *file_);
   if (copied_in_ != connection_number() && file_ != nullptr && for_layout && is_still_mapped()) {
-    send_from_memory(ring);
+    send_bytes(ring, loaded_bytes().bytes);
   }
   return file_ != nullptr || copied_in_ == connection_number() ? id_ : wire::kUnknownImage;
 }

@@ -4,10 +4,18 @@
 #include <cstdint>
 #include <string>
 
+#include <memory>
+#include <vector>
+
 #include "shim/cold_section.h"
 #include "wire/ring_writer.h"
 
 namespace kspy::shim {
+
+struct ImageBytes {
+  wire::Bytes bytes;
+  std::shared_ptr<const std::vector<std::byte>> copy;  // Holds them, unless they are the program's.
+};
 
 class Image {
  public:
@@ -17,6 +25,16 @@ class Image {
 
   // Sent now, because the program may delete it.
   static Image from_file(const ColdSection& cold, const char* path);
+
+  // For other bytes that the collector is to keep as it does an image. Returns their id.
+  static std::uint32_t send_copy(const ColdSection& cold, wire::RingWriter& ring, wire::Bytes bytes);
+  // From now on, an image that is not in a library's file is also copied within the process.
+  static void keep_copies();
+
+  // For an image that the program is known to hold still, as it does a registered one.
+  ImageBytes loaded_bytes() const;
+  // Empty if the program may have freed it.
+  ImageBytes lasting_bytes() const { return file_ != nullptr && is_still_mapped() ? loaded_bytes() : copy_; }
 
   bool is_device_linked() const { return device_linked_; }
 
@@ -30,13 +48,14 @@ class Image {
   struct File;
 
   bool is_still_mapped() const;
+  void take(wire::Bytes bytes);
   void send_reference(wire::RingWriter& ring, const File& file);
-  void send_bytes(wire::RingWriter& ring, const void* start, std::uint64_t size);
-  void send_from_memory(wire::RingWriter& ring);
+  void send_bytes(wire::RingWriter& ring, wire::Bytes bytes);
 
   std::uint32_t id_ = wire::kUnknownImage;
   const void* address_ = nullptr;
   const File* file_ = nullptr;
+  ImageBytes copy_;
   std::uint64_t offset_ = 0;
   std::uint32_t referenced_in_ = 0;  // Connection numbers.
   std::uint32_t copied_in_ = 0;

@@ -7,9 +7,8 @@
 #include <string_view>
 
 #include "shim/connection.h"
-#include "shim/driver.h"
 #include "shim/handle_map.h"
-#include "shim/modules.h"
+#include "shim/kernel_queries.h"
 #include "shim/registrations.h"
 
 namespace kspy::shim {
@@ -91,30 +90,6 @@ const Layout* intern(const ColdSection& cold, const Layout& layout) {
                                      : nullptr;
 }
 
-std::optional<Layout> query_layout(const KernelQueries& queries, const void* handle) {
-  Layout layout;
-  while (layout.size() <= wire::kMaxParamBytes) {
-    std::size_t offset = 0;
-    std::size_t size = 0;
-    const CUresult result = queries.param(handle, layout.size(), &offset, &size);
-    if (result == CUDA_ERROR_INVALID_VALUE) return layout;  // One past the last.
-    if (result != CUDA_SUCCESS || offset + size > wire::kMaxParamBytes) break;
-    layout.push_back({static_cast<std::uint16_t>(offset), static_cast<std::uint16_t>(size)});
-  }
-  return std::nullopt;
-}
-
-std::uint16_t query_architecture() {
-  CUdevice device = 0;
-  int major = 0;
-  int minor = 0;
-  if (has_driver() && driver().current_device(&device) == CUDA_SUCCESS) {
-    driver().device_attribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
-    driver().device_attribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-  }
-  return static_cast<std::uint16_t>(major * 10 + minor);
-}
-
 struct Facts {
   std::string_view name;
   Image* image;
@@ -164,25 +139,14 @@ void describe(const ColdSection& cold, wire::RingWriter& ring, Entry& entry, con
 [[gnu::noinline]] Kernel describe_driver_kernel(wire::RingWriter& ring, const void* handle) {
   const KeepErrno keep_errno;
   const std::uint32_t epoch = driver_handles.epoch.load();
-  const char* name = nullptr;
-  void* owner = nullptr;
-  std::optional<Layout> layout;
-  for (const KernelQueries* queries : {&driver().function, &driver().kernel}) {
-    if (queries->name(&name, handle) != CUDA_SUCCESS) continue;
-    layout = query_layout(*queries, handle);
-    queries->owner(&owner, handle);
-    break;
-  }
-  const std::uint16_t architecture = query_architecture();
+  const DriverAnswer answer = ask_driver(handle);
 
   const ColdSection cold;
-  const Origin origin = origin_of(cold, handle);
-  Image* owners_image = origin_of(cold, owner).image;
-  const Layout* known_layout = layout ? intern(cold, *layout) : nullptr;
-  const Facts facts{name != nullptr ? name : origin.name,
-                    owners_image != nullptr ? owners_image : origin.image,
+  const Origin origin = answer.origin(cold);
+  const Layout* known_layout = answer.layout ? intern(cold, *answer.layout) : nullptr;
+  const Facts facts{origin.name, origin.image,
                     known_layout != nullptr ? wire::LayoutSource::kDriver : wire::LayoutSource::kRequested,
-                    known_layout, architecture};
+                    known_layout, answer.architecture};
   if (facts.name.empty()) return {};
   Entry& entry = driver_handles.entries.find_or_add(cold, handle);
   describe(cold, ring, entry, facts);
@@ -268,6 +232,10 @@ void note_reaches_driver(const void* function, const void* driver_handle) {
   hint.params.store(layout->data(), std::memory_order_relaxed);
   hint.param_bytes.store(byte_count(*layout), std::memory_order_relaxed);
   hint.function.store(function, std::memory_order_relaxed);
+}
+
+std::uint64_t handle_epoch() {
+  return std::uint64_t{driver_handles.epoch.load()} << 32 | host_functions.epoch.load();
 }
 
 void forget_driver_kernels() { driver_handles.epoch.fetch_add(1); }

@@ -52,5 +52,7 @@ void note_reaches_driver(const void* function, const void* driver_handle);
 // Called before anything that lets a handle come to mean another kernel.
 void forget_driver_kernels();
 void forget_host_kernels();
+// Changes with each of those.
+std::uint64_t handle_epoch();
 
 }  // namespace kspy::shim

@@ -6,7 +6,7 @@
 namespace kspy::shim {
 namespace {
 
-wire::Arguments copy_separate(std::byte* destination, const Layout& layout, void** params) {
+wire::Arguments copy_separate(std::byte* destination, const Layout& layout, void* const* params) {
   for (const wire::Param& param : layout) {
     const void* source = *params++;
     if (source == nullptr) return wire::Arguments::kNotPassed;
@@ -36,15 +36,13 @@ wire::Arguments copy_packed(std::byte* destination, std::size_t size, void** ext
   return wire::Arguments::kCopied;
 }
 
-wire::Arguments copy_params(std::byte* destination, const Kernel& kernel, const LaunchRequest& request) {
-  if (kernel.layout == nullptr) return wire::Arguments::kNoLayout;
-  if (kernel.layout->empty()) return wire::Arguments::kCopied;
-  if (request.params != nullptr) return copy_separate(destination, *kernel.layout, request.params);
-  if (request.extra == nullptr) return wire::Arguments::kNotPassed;
-  return copy_packed(destination, launch_event_size(kernel) - sizeof(wire::LaunchEvent), request.extra);
-}
-
 }  // namespace
+
+wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* const* params, void** extra) {
+  if (layout.empty()) return wire::Arguments::kCopied;
+  if (params != nullptr) return copy_separate(destination, layout, params);
+  return extra != nullptr ? copy_packed(destination, byte_count(layout), extra) : wire::Arguments::kNotPassed;
+}
 
 void LaunchRequest::apply(CUlaunchAttributeID attribute, const CUlaunchAttributeValue& value) {
   // A newer CUDA's attributes are outside the enumeration.
@@ -79,7 +77,9 @@ void write_launch_header(std::byte* event, const wire::Call& call, const Kernel&
 
 void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchRequest& request) {
   reinterpret_cast<wire::LaunchEvent*>(event)->arguments =
-      copy_params(event + sizeof(wire::LaunchEvent), kernel, request);
+      kernel.layout != nullptr
+          ? copy_params(event + sizeof(wire::LaunchEvent), *kernel.layout, request.params, request.extra)
+          : wire::Arguments::kNoLayout;
 }
 
 [[gnu::flatten]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "shim/api/launch_callback.h"
 #include "shim/connection.h"
 #include "shim/driver.h"
 #include "shim/kernels.h"
@@ -45,6 +46,8 @@ inline std::size_t launch_event_size(const Kernel& kernel) {
   return sizeof(wire::LaunchEvent) + (kernel.layout != nullptr ? byte_count(*kernel.layout) : 0);
 }
 
+wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* const* params, void** extra);
+
 // These two fill the launch_event_size bytes at `event`, in this order. The second reads the
 // program's pointers, so it is where a bad one faults.
 void write_launch_header(std::byte* event, const wire::Call& call, const Kernel& kernel,
@@ -75,7 +78,7 @@ CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot, const Kerne
 }
 
 template <typename Real>
-CUresult trace_driver_launch(LaunchRequest& request, Real real) {
+CUresult record_driver_launch(LaunchRequest& request, Real real) {
   wire::RingWriter* ring = this_thread.in_driver ? nullptr : active_ring();
   if (ring == nullptr) return real();
   driver();
@@ -103,7 +106,7 @@ CUresult trace_driver_launch(LaunchRequest& request, Real real) {
 }
 
 template <typename Real>
-cudaError_t trace_runtime_launch(const LaunchRequest& request, Real real) {
+cudaError_t record_runtime_launch(const LaunchRequest& request, Real real) {
   wire::RingWriter* ring =
       this_thread.in_driver || this_thread.runtime_call != nullptr ? nullptr : active_ring();
   if (ring == nullptr) return real();
@@ -126,6 +129,23 @@ cudaError_t trace_runtime_launch(const LaunchRequest& request, Real real) {
     call.slot = begin_launch(*ring, kernel, request);
   }
   finish_call(*ring, call.slot, result);
+  return result;
+}
+
+template <typename Real>
+CUresult trace_driver_launch(LaunchRequest& request, Real real) {
+  const CUresult result = record_driver_launch(request, real);
+  if (has_launch_callback() && !this_thread.in_driver) [[unlikely]]
+    call_back(request, false, result);
+  return result;
+}
+
+template <typename Real>
+cudaError_t trace_runtime_launch(const LaunchRequest& request, Real real) {
+  const std::uint8_t callbacks = this_thread.callbacks;
+  const cudaError_t result = record_runtime_launch(request, real);
+  if (has_launch_callback() && this_thread.callbacks == callbacks) [[unlikely]]
+    call_back(request, true, result);
   return result;
 }
 

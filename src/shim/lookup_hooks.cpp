@@ -29,7 +29,8 @@ const Hook* hook_for_symbol(const char* symbol) {
   // Sanitizers and allocators look up libc's functions before those can be called, strlen included.
   if (symbol == nullptr) return nullptr;
   const char* name = symbol[0] == '_' && symbol[1] == '_' ? symbol + 2 : symbol;
-  if (name[0] != 'c' || name[1] != 'u') return nullptr;
+  const bool may_be_hooked = (name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'v');
+  if (!may_be_hooked) return nullptr;
   for (const Hook& hook : kHooks) {
     if (hook.symbol == symbol) return &hook;
   }

@@ -28,7 +28,7 @@ template <typename... Options>
 CUresult load_data(CUresult (*real)(void**, const void*, Options...), void** module, const void* code,
                    Options... options) {
   const CUresult result = real(module, code, options...);
-  if (result == CUDA_SUCCESS && active_ring() != nullptr) {
+  if (result == CUDA_SUCCESS) {
     const ColdSection cold;
     add_module(cold, *module, Image::from_memory(cold, code));
   }
@@ -39,7 +39,7 @@ template <typename... Options>
 CUresult load_file(CUresult (*real)(void**, const char*, Options...), void** module, const char* path,
                    Options... options) {
   const CUresult result = real(module, path, options...);
-  if (result == CUDA_SUCCESS && active_ring() != nullptr) {
+  if (result == CUDA_SUCCESS) {
     const ColdSection cold;
     add_module(cold, *module, Image::from_file(cold, path));
   }

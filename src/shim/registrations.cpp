@@ -5,6 +5,7 @@
 
 #include "shim/kernels.h"
 #include "shim/loaded_objects.h"
+#include "shim/package/static_runtime.h"
 
 namespace kspy::shim {
 namespace {
@@ -13,7 +14,8 @@ namespace {
 // appends, and a kernel's first launch searches.
 struct Fatbin {
   const void* wrapper = nullptr;
-  void* runtime = nullptr;  // Any address in the copy of the runtime that it was registered with.
+  void* runtime =
+      nullptr;  // Any address in the copy of the runtime that it was registered with. Null for a static one.
   std::uint64_t order = 0;
   std::vector<std::pair<const void*, const char*>> names;
   std::optional<Image> image;
@@ -24,6 +26,13 @@ struct Registrations {
   std::unordered_map<const void*, const void*> host_function_of_handle;
   std::uint64_t count = 0;
 };
+
+void forget(Registrations& all, void** handle) {
+  const auto fatbin = all.fatbins.extract(handle);
+  if (!fatbin || !fatbin.mapped().image) return;
+  fatbin.mapped().image->retire();
+  forget_host_kernels();
+}
 
 }  // namespace
 
@@ -67,11 +76,7 @@ void unregister_fatbin(void (*real)(void**), void** handle) {
       if (void* own = runtime ? runtime->function("__cudaUnregisterFatBinary") : nullptr) {
         real = reinterpret_cast<decltype(real)>(own);
       }
-      if (found->second.image) {
-        found->second.image->retire();
-        forget_host_kernels();
-      }
-      all.fatbins.erase(found);
+      forget(all, handle);
     }
   }
   real(handle);
@@ -101,3 +106,24 @@ cudaError_t get_runtime_kernel(cudaError_t (*real)(void**, const void*), void** 
 }
 
 }  // namespace kspy::shim
+
+using namespace kspy::shim;
+
+// With a shared runtime, the hooks above have seen the same calls, and these leave their entries alone.
+void kspy_note_fatbin(void** handle, const void* wrapper) {
+  const ColdSection cold;
+  auto& all = cold.state<Registrations>();
+  all.fatbins.try_emplace(handle, Fatbin{wrapper, nullptr, all.count++, {}, {}});
+}
+
+void kspy_note_function(void** handle, const void* host_function, const char* name) {
+  const ColdSection cold;
+  Fatbin& fatbin = cold.state<Registrations>().fatbins[handle];
+  if (fatbin.runtime == nullptr) fatbin.names.emplace_back(host_function, name);
+}
+
+void kspy_forget_fatbin(void** handle) {
+  const ColdSection cold;
+  auto& all = cold.state<Registrations>();
+  if (all.fatbins[handle].runtime == nullptr) forget(all, handle);
+}

@@ -4,11 +4,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <csignal>
 #include <cstdlib>
 
+#include "shim/loaded_objects.h"
+#include "wire/compilation.h"
 #include "wire/meeting.h"
 
 namespace kspy::shim {
@@ -16,12 +19,29 @@ namespace {
 
 struct Startup {
   bool remembered;
+  bool wants_trace;
   std::array<char, 100> socket;
   std::array<struct stat, 3> streams;
   std::array<char, PATH_MAX> directory;
 };
 
 Startup startup;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+bool is_preloaded() {
+  const std::string_view path = object_at(reinterpret_cast<void*>(&is_preloaded))->name();
+  return variable("LD_PRELOAD").find(path.substr(path.rfind('/') + 1)) != std::string_view::npos;
+}
+
+// As the collector reads a flag.
+bool is_set(const char* flag) {
+  constexpr auto kNo = std::to_array<std::string_view>({"", "0", "false", "no", "off"});
+  return std::ranges::count(kNo, variable(flag)) == 0;
+}
 
 }  // namespace
 
@@ -30,9 +50,14 @@ void remember_startup() {
   if (const char* name = std::getenv(wire::kCollectorVariable)) {
     std::string_view(name).copy(startup.socket.data(), startup.socket.size() - 1);
   }
+  startup.wants_trace = !supervised_socket().empty() || !variable("KSPY_OUTPUT").empty() || is_preloaded();
+  // Now, before an interpreter makes its own copy of the environment.
+  if (startup.wants_trace && is_set("KSPY_LINEINFO")) wire::turn_off_kernel_caches();
   for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) fstat(fd, &startup.streams[fd]);
   if (getcwd(startup.directory.data(), startup.directory.size()) == nullptr) startup.directory[0] = '.';
 }
+
+bool wants_trace() { return startup.wants_trace; }
 
 std::string_view supervised_socket() { return startup.socket.data(); }
 

@@ -9,6 +9,9 @@ namespace kspy::shim {
 // Takes the snapshot if that has not happened yet: another library's constructor may run before ours.
 void remember_startup();
 
+// False if the library is only linked to, or opened, for its API.
+bool wants_trace();
+
 // The socket of the `kspy run` above this process, or empty.
 std::string_view supervised_socket();
 

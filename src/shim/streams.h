@@ -24,6 +24,7 @@ struct ThreadState {
   std::uint32_t id;
   bool in_driver;  // Another tool's hook may call ours again on its way to the driver.
   bool in_gemm;
+  std::uint8_t callbacks;  // Changes when the launch callback is due.
   RuntimeCall* runtime_call;
   std::array<KnownStream, 4> streams;
 };

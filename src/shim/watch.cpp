@@ -7,6 +7,14 @@
 #include "shim/driver.h"
 #include "shim/streams.h"
 
+// `kspy debug` has a breakpoint on the function, and reads the variable there.
+#pragma GCC visibility push(default)
+extern "C" {
+const char* volatile kspy_debugger_symbol = nullptr;
+[[gnu::noinline]] void kspy_debugger_stop() { asm volatile(""); }
+}
+#pragma GCC visibility pop
+
 namespace kspy::shim {
 namespace {
 
@@ -68,6 +76,11 @@ wire::Action Watch::converse(wire::Moment moment, std::int32_t status) {
   for (;; request = ring_.new_request()) {
     wire::Bytes reply = ring_.await_reply(request).value_or(wire::Bytes());
     const wire::Order order = wire::take<wire::Order>(reply).value_or(wire::Order());
+    if (order.action == wire::Action::kStopDebugger) {
+      kspy_debugger_symbol = reinterpret_cast<const char*>(reply.data());
+      kspy_debugger_stop();
+      return wire::Action::kWait;
+    }
     if (order.action != wire::Action::kRead) return order.action;
     const CUresult copied =
         driver().copy(ring_.bulk(), order.address, std::min(order.size, wire::kBulkBytes), stream_);

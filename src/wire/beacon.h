@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "wire/compilation.h"
 #include "wire/system.h"
 
 namespace kspy::wire {
@@ -18,6 +19,7 @@ struct Beacon {
 
   bool watches_launches;
   bool watches_gemms;
+  Instrumentation instrumentation;
 
   // Called by a thread that lives as long as the collector.
   void light() {

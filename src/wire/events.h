@@ -30,6 +30,8 @@ enum class EventKind : std::uint8_t {
   kMemory,        // MemoryEvent
   kGemm,          // GemmEvent
   kWatch,         // WatchEvent
+  kCompilation,   // CompilationEvent
+  kSteer,         // SteerEvent, then the name of a mark
 };
 
 enum class Api : std::uint8_t {
@@ -203,6 +205,17 @@ struct MemoryEvent {
   std::uint64_t size;  // Unknown for kFreed.
   MemoryChange change;
   std::uint64_t context = 0;  // With which the memory goes. Mapped and pooled memory has none.
+};
+
+enum class Steering : std::uint8_t { kPause, kResume, kMark };
+
+constexpr std::size_t kMaxMarkBytes = 4096;
+
+struct SteerEvent {
+  std::uint64_t ticks;
+  std::uint32_t tid;
+  std::uint32_t name_size;
+  Steering action;
 };
 
 struct DriverEvent {

@@ -38,6 +38,7 @@ enum class Action : std::uint8_t {
   kFollow,    // Proceed, and report the call's end.
   kWait,
   kRead,
+  kStopDebugger,  // And then wait. The Order is followed by the kernel's symbol, with its NUL.
 };
 
 struct Order {

@@ -47,7 +47,7 @@ class Bench:
     def switched(self, command: Command) -> list[list[float]]:
         symbols = [line.split(" ", 2) for line in output_of(["nm", "-C", self.library]).splitlines()]
         address = {symbol[-1]: symbol[0] for symbol in symbols}
-        names = ("kspy::shim::detail::ring", "kspy::shim::(anonymous namespace)::phase")
+        names = ("kspy::shim::detail::hot", "kspy::shim::(anonymous namespace)::phase")
         offsets = " ".join(str(int(address[name], 16)) for name in names)
         lines = output_of([*self.kspy, *command], {"TRACING_SWITCH": offsets}).splitlines()
         return [[float(word) for word in line.split()] for line in lines]

@@ -1,6 +1,6 @@
 // Turns libkspy.so's hooks into plain jumps and back, within one process. A pause would not do: it
 // stops the collector's work and leaves the library's. TRACING_SWITCH holds the offsets of the
-// library's `ring` and `phase`, which gpu_bench.py reads from its symbol table.
+// library's `hot.ring` and `phase`, which gpu_bench.py reads from its symbol table.
 #include <dlfcn.h>
 
 #include <cstdint>

@@ -4,16 +4,14 @@ import json
 import random
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from harness import KSPY, wait_until
+from harness import KSPY, NVCC, wait_until
 
-NVCC = shutil.which("nvcc")
 pytestmark = pytest.mark.skipif(NVCC is None, reason="nvcc is not in the PATH")
 
 SOURCE = """\

@@ -81,12 +81,19 @@ def test_export_tables_pass_through(driver):
     assert len(same_output(driver, script(source)).split()) == 2
 
 
-def test_exports_are_the_hooks_and_nothing_else():
+def test_exports_are_the_hooks_and_the_api():
     table = (TESTS.parent / "src/shim/hook_table.h").read_text().split("#define KSPY_HOOKS")[1]
     hooks = set(re.findall(r"  X\((\w+),", table))
     hooks |= {name + width for name in re.findall(r"BOTH_WIDTHS\(X, (\w+),", table) for width in ("", "_64")}
     exported = {line.split()[-1] for line in output_of("nm", "-D", "--defined-only", LIBRARY).splitlines()}
-    assert exported == hooks | {"dlsym", "dlclose", "__asan_default_options"}
+    headers = ("include/kspy/kspy.h", "src/shim/package/static_runtime.h")
+    api = {
+        name
+        for header in headers
+        for name in re.findall(r" (kspy_\w+)\(", (TESTS.parent / header).read_text())
+    }
+    others = {"dlsym", "dlclose", "__asan_default_options", "kspy_debugger_stop", "kspy_debugger_symbol"}
+    assert exported == hooks | api | others
 
 
 def test_needs_only_public_glibc():

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,7 @@ PROGRAMS = Path(os.environ.get("KSPY_TEST_PROGRAMS", TESTS.parent / "build/progr
 KSPY = PREFIX / "bin/kspy"
 LIBRARY = PREFIX / "lib/libkspy.so"
 TOOLS = TESTS.parent / ".deps/tools/nvidia/cu13/bin"  # For a toolkit that lacks nvdisasm and cuobjdump.
+NVCC = shutil.which("nvcc")
 SCENARIOS = PROGRAMS / "scenarios"
 TIMEOUT = int(os.environ.get("KSPY_TEST_TIMEOUT", "240"))  # Only a hang gets near it.
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -87,6 +87,7 @@ Result cuDevicePrimaryCtxRetain(void** context, int) {
 }
 Result cuCtxGetDevice(int* device) { return *device = 0, 0; }
 Result cuGetExportTable(const void** table, const void*) {
+  if (std::getenv("TEST_NVRTC") != nullptr) return kNotFound;  // NVRTC would call into it.
   return *table = reinterpret_cast<void*>(&launch_of_the_future), 0;
 }
 
