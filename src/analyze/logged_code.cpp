@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "binary/code_file.h"
 #include "binary/image.h"
+#include "log/content_store.h"
 
 namespace kspy::analyze {
 namespace {
@@ -59,6 +61,29 @@ std::span<const binary::FatbinEntry> LoggedCode::entries_at(const std::string& p
   }
 }
 
+void LoggedCode::search(const std::string& library, std::span<KernelImage* const> images) try {
+  status_of(library);
+  std::vector<binary::FatbinEntry> entries;
+  for (const binary::FoundImage& found :
+       binary::find_code(files_.try_emplace(library, library).first->second.bytes()).images)
+    entries.insert(entries.end(), found.entries.begin(), found.entries.end());
+  const std::vector<binary::EntryFacts> facts = binary::read_kernel_facts(entries);
+  std::vector<std::byte> storage;
+  for (KernelImage* image : images) {
+    for (std::size_t index = 0; index < entries.size() && image->variants.empty(); ++index) {
+      if (std::ranges::count(facts[index].kernels, image->logged->symbol, &binary::KernelFacts::symbol) == 0)
+        continue;
+      if (log::content_hash(binary::whole_image(entries[index].contents(storage))) !=
+          image->logged->cubin_hash)
+        continue;
+      image->place = library;
+      add_variant(*image, entries[index], facts[index]);
+    }
+  }
+} catch (const std::runtime_error& error) {
+  for (KernelImage* image : images) image->loss = error.what();
+}
+
 void LoggedCode::find(std::span<KernelImage* const> images) {
   std::vector<binary::FatbinEntry> entries;
   std::map<const binary::FatbinEntry*, std::size_t> index_of;
@@ -85,6 +110,13 @@ void LoggedCode::find(std::span<KernelImage* const> images) {
 
   const std::vector<binary::EntryFacts> facts = binary::read_kernel_facts(entries);
   for (const auto& [image, index] : uses) add_variant(*image, entries[index], facts[index]);
+
+  std::map<std::string, std::vector<KernelImage*>> by_loader;
+  for (KernelImage* image : images) {
+    if (image->variants.empty() && !image->logged->loaded_by.empty())
+      by_loader[image->logged->loaded_by].push_back(image);
+  }
+  for (const auto& [library, wanted] : by_loader) search(library, wanted);
   for (KernelImage* image : images) {
     if (image->variants.empty() && image->loss.empty()) image->loss = why_none(*image->logged, image->place);
   }

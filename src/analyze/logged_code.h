@@ -17,6 +17,7 @@ class LoggedCode {
   void find(std::span<KernelImage* const> images);
 
  private:
+  void search(const std::string& library, std::span<KernelImage* const> images);
   std::span<const binary::FatbinEntry> entries_at(const std::string& path, std::uint64_t offset);
 
   std::map<std::string, binary::MappedFile> files_;

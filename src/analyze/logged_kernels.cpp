@@ -50,6 +50,7 @@ std::optional<std::vector<binary::Param>> layout_of(JsonObject record, std::stri
 std::string identity_of(const LoggedKernel& kernel) {
   std::vector<std::string> parts = kernel.saved_code;
   parts.push_back(kernel.symbol);
+  parts.push_back(kernel.cubin_hash);
   if (kernel.device) parts.push_back(kernel.device->name());
   if (const auto& file = kernel.library)
     parts.push_back(fmt::format("{} {} {}", file->path, file->offset, file->modified_us));
@@ -100,6 +101,8 @@ class KernelReader {
                         reader_.need<std::uint64_t>(*file, "size"),
                         reader_.need<std::int64_t>(*file, "modified_us")};
     }
+    kernel.loaded_by = text_of(record, "loaded_by");
+    kernel.cubin_hash = text_of(record, "cubin_hash");
     for (const char* key : {"cubin", "ptx"}) {
       if (const auto file = find<std::string_view>(record, key)) kernel.saved_code.push_back(folder_ / *file);
     }

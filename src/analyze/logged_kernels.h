@@ -34,6 +34,8 @@ struct LoggedKernel {
   std::optional<binary::Architecture> device;
   std::optional<std::vector<binary::Param>> params;
   std::optional<Library> library;
+  std::string loaded_by;  // For an image from the heap: a library that may hold the cubin with this hash.
+  std::string cubin_hash;
   std::vector<std::string> saved_code;  // The cubin, then the PTX.
   std::vector<Source> sources;
   std::optional<Nvrtc> nvrtc;

@@ -88,7 +88,10 @@ int run_debugger(TraceOptions options, const DebugRequest& request, const std::f
   // For the program alone: the debugger uses the driver too.
   for (const auto& [name, value] : preload_variables())
     command.insert(command.end(), {"-ex", fmt::format("set environment {}={}", name, value)});
-  command.insert(command.end(), {"-ex", "run"});
+  // kspy finds a kernel's last parameter by asking for one more, and the debugger would report each such
+  // error.
+  command.insert(command.end(),
+                 {"-ex", "set cuda api_failures hide", "-ex", "set cuda driver_logs off", "-ex", "run"});
   for (const std::string& each : request.commands) command.insert(command.end(), {"-ex", each});
   command.emplace_back("--args");
   // The debugger starts only binaries, but it follows an exec.

@@ -28,11 +28,12 @@ wire::Fd create_spool() {
 void ImageStore::apply(wire::EventKind kind, wire::Bytes bytes) {
   if (kind == wire::EventKind::kImageGone) {
     if (const auto gone = wire::take<wire::ImageGoneEvent>(bytes)) remove(gone->id);
-  } else if (kind == wire::EventKind::kImageFile) {
+  } else if (kind == wire::EventKind::kImageFile || kind == wire::EventKind::kImageLoader) {
+    auto& files = kind == wire::EventKind::kImageFile ? files_ : loaders_;
     const auto file = wire::take<wire::ImageFileEvent>(bytes);
     if (file && file->path_size <= bytes.size())
-      files_[file->id] = {std::string(binary::as_text(bytes.first(file->path_size))), file->file,
-                          file->offset};
+      files[file->id] = {std::string(binary::as_text(bytes.first(file->path_size))), file->file,
+                         file->offset};
   } else if (const auto piece = wire::take<wire::ImageBytesEvent>(bytes);
              piece && piece->size <= bytes.size()) {
     add_bytes(*piece, bytes.first(piece->size));
@@ -73,11 +74,16 @@ void ImageStore::remove_copy(std::uint32_t id) {
 void ImageStore::remove(std::uint32_t id) {
   remove_copy(id);
   files_.erase(id);
+  loaders_.erase(id);
 }
 
 const ImageFile* ImageStore::file_of(std::uint32_t id) const {
   const auto found = files_.find(id);
   return found != files_.end() ? &found->second : nullptr;
+}
+
+const ImageFile* ImageStore::loader_of(std::uint32_t id) const {
+  return loaders_.contains(id) ? &loaders_.at(id) : nullptr;
 }
 
 void ImageStore::map(const Copy& copy) {

@@ -21,13 +21,15 @@ struct ImageFile {
 
 class ImageStore {
  public:
-  // For the three kinds of event about images.
+  // For the four kinds of event about images.
   void apply(wire::EventKind kind, wire::Bytes bytes);
   void remove(std::uint32_t id);
 
   bool is_copy(std::uint32_t id) const { return copies_.contains(id); }
   // Null for an image that the program made in memory.
   const ImageFile* file_of(std::uint32_t id) const;
+  // For such an image, the library that loaded it. Null if that is unknown.
+  const ImageFile* loader_of(std::uint32_t id) const;
 
   // Both are valid until another image is opened or removed, and throw, saying why the image cannot be had.
   binary::Image& open(std::uint32_t id);
@@ -50,6 +52,7 @@ class ImageStore {
   void map(const ImageFile& file);
 
   std::unordered_map<std::uint32_t, ImageFile> files_;
+  std::unordered_map<std::uint32_t, ImageFile> loaders_;
   std::unordered_map<std::uint32_t, Copy> copies_;
   wire::Fd spool_;  // Copies wait in a nameless file, so that memory does not grow with them.
   std::uint64_t spool_end_ = 0;

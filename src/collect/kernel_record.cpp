@@ -92,6 +92,17 @@ void KernelRecorder::save_code(const Kernel& kernel, const std::optional<Compila
   if (!has_cubin && ptx.empty()) throw std::runtime_error("the image has no cubin or PTX of this kernel");
 }
 
+// cuBLAS unpacks some of its images before it loads them. The hash lets a reader find such a one again.
+void KernelRecorder::name_loader(const Kernel& kernel, log::Record& record) {
+  const ImageFile* loader = catalog_.images().loader_of(kernel.image);
+  if (loader == nullptr) return;
+  const binary::Bytes cubin =
+      catalog_.images()
+          .open(kernel.image)
+          .code_with(binary::CodeKind::kCubin, kernel.name.mangled, kernel.architecture);
+  if (!cubin.empty()) record.set("loaded_by", loader->path).set("cubin_hash", log::content_hash(cubin));
+}
+
 void KernelRecorder::prepare(const Kernel& kernel, log::Record record) {
   record.set("id", ++last_id_).set("symbol", kernel.name.mangled);
   if (kernel.architecture != 0) record.set("architecture", "sm_" + std::to_string(kernel.architecture));
@@ -100,6 +111,7 @@ void KernelRecorder::prepare(const Kernel& kernel, log::Record record) {
   const std::optional<Compilation> compilation = catalog_.compilations().source_of(kernel.image);
   if (compilation) record.set("nvrtc", describe(*compilation));
   try {
+    if (!compilation) name_loader(kernel, record);
     if (store_) save_code(kernel, compilation, record);
   } catch (const std::runtime_error& error) {
     record.set("code_error", error.what());

@@ -17,6 +17,7 @@ class KernelRecorder {
  private:
   using Sources = std::vector<Compilation::Source>;
 
+  void name_loader(const Kernel& kernel, log::Record& record);
   std::string save(binary::Bytes bytes, std::string_view extension) const;
   void save_code(const Kernel& kernel, const std::optional<Compilation>& compilation, log::Record& record);
   void save_sources(const Sources& sources, log::Record& record) const;

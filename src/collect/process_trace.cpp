@@ -35,6 +35,7 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case wire::EventKind::kKernel: return on_kernel(bytes);
     case wire::EventKind::kGraphNode: return on_graph_node(bytes);
     case wire::EventKind::kImageFile:
+    case wire::EventKind::kImageLoader:
     case wire::EventKind::kImageBytes:
     case wire::EventKind::kImageGone: return kernels_.images().apply(event.kind, bytes);
     case wire::EventKind::kGemm: return on_gemm(bytes);
@@ -58,9 +59,14 @@ void ProcessTrace::on_event(const wire::Event& event) {
   }
 }
 
-std::optional<Launch> ProcessTrace::read_launch(wire::Bytes bytes) const {
-  const auto event = wire::take<wire::LaunchEvent>(bytes);
+std::optional<Launch> ProcessTrace::read_launch(wire::Bytes bytes) {
+  auto event = wire::take<wire::LaunchEvent>(bytes);
   if (!event || event->param_bytes > bytes.size()) return std::nullopt;
+  if ((event->flags & wire::kPatched) != 0) {
+    const std::optional<wire::Bytes> whole = mirrors_.apply(bytes, event->param_bytes);
+    if (!whole) event->arguments = wire::Arguments::kLost;
+    bytes = whole.value_or(bytes);
+  }
   return Launch{.event = *event,
                 .params = bytes.first(event->param_bytes),
                 .kernel = &kernels_.find(event->kernel),
@@ -87,8 +93,9 @@ void ProcessTrace::submit(Launch& launch, const wire::Event& event) {
 }
 
 void ProcessTrace::on_launch(const wire::Event& event) {
-  if (event.state == wire::SlotState::kDone && event.status == wire::kStatusSuperseded) return;
   std::optional<Launch> launch = read_launch(event.payload);
+  // Only now, since its mirror has to keep up.
+  if (event.state == wire::SlotState::kDone && event.status == wire::kStatusSuperseded) return;
   if (!launch) return on_lost_slot();
   if ((launch->event.flags & wire::kInGemm) != 0) launch->gemm = gemm_by_thread_[launch->event.call.tid];
   launch->time_us = clock_.to_unix_us(launch->event.call.ticks);

@@ -11,6 +11,7 @@
 #include "collect/kernel_catalog.h"
 #include "collect/kernel_record.h"
 #include "collect/launch_filter.h"
+#include "collect/mirrors.h"
 #include "collect/open_calls.h"
 #include "collect/process_log.h"
 #include "collect/tick_clock.h"
@@ -53,7 +54,7 @@ class ProcessTrace final : public wire::EventHandler {
  private:
   using ReplayedGemms = std::map<const Gemm*, std::shared_ptr<Gemm>>;
 
-  std::optional<Launch> read_launch(wire::Bytes bytes) const;
+  std::optional<Launch> read_launch(wire::Bytes bytes);
   void bind(Launch& launch);
   void bind_node(Launch& launch, GraphNode& node);
   std::shared_ptr<Gemm> replayed_gemm(const std::shared_ptr<Gemm>& captured, ReplayedGemms& gemms);
@@ -81,6 +82,7 @@ class ProcessTrace final : public wire::EventHandler {
   KernelRecorder kernel_recorder_;
   Watcher watcher_;
   OpenCalls open_calls_;
+  Mirrors mirrors_;
   BufferMap buffers_;
   CapturedLaunches captured_;
   std::vector<Binding> bindings_;  // Of the launch at hand.

@@ -41,7 +41,10 @@ struct Entry<Index, Handler> {
     return Handler(reinterpret_cast<Result (*)(Arguments...)>(real), arguments...);
   }
 
+  static constexpr bool kLoadsImage = kHooks[Index].symbol.find("Load") != std::string_view::npos;
+
   static Result linked(Arguments... arguments) {
+    if constexpr (kLoadsImage) this_thread.loader = __builtin_return_address(0);
     if (void* real = linked_target(Index, __builtin_return_address(0))) return call(arguments..., real);
     // Only a weak reference gets here. The driver and the runtime share this number for "not found".
     if constexpr (std::is_enum_v<Result>) return static_cast<Result>(CUDA_ERROR_NOT_FOUND);
@@ -50,6 +53,7 @@ struct Entry<Index, Handler> {
 
   template <std::size_t Wrapper>
   static Result bound(Arguments... arguments) {
+    if constexpr (kLoadsImage) this_thread.loader = __builtin_return_address(0);
     return call(arguments..., wrapped_functions[Index][Wrapper].load(std::memory_order_acquire));
   }
 

@@ -8,7 +8,6 @@
 
 #include "binary/extent.h"
 #include "shim/connection.h"
-#include "shim/loaded_objects.h"
 
 namespace kspy::shim {
 
@@ -47,7 +46,13 @@ std::size_t read_safely(const void* start, std::uint64_t offset, void* destinati
 
 }  // namespace
 
-Image Image::from_memory(const ColdSection& cold, const void* code) {
+const Image::File& Image::file_of(const ColdSection& cold, const LoadedObject& object) {
+  using Files = std::map<std::pair<std::uintptr_t, std::string>, File>;
+  const char* name = *object.name() != '\0' ? object.name() : "/proc/self/exe";
+  return cold.state<Files>().try_emplace({object.begin(), name}, name).first->second;
+}
+
+Image Image::from_memory(const ColdSection& cold, const void* code, const void* loader) {
   Image image;
   image.id_ = ++last_image_id;
   image.address_ = code;
@@ -60,17 +65,15 @@ Image Image::from_memory(const ColdSection& cold, const void* code) {
 
   const std::optional<LoadedObject> object = object_at(image.address_);
   const std::optional<std::uint64_t> offset = object ? object->file_offset(image.address_) : std::nullopt;
-  if (offset) {
-    using Files = std::map<std::pair<std::uintptr_t, std::string>, File>;
-    const char* name = *object->name() != '\0' ? object->name() : "/proc/self/exe";
-    const File& file = cold.state<Files>().try_emplace({object->begin(), name}, name).first->second;
-    if (!file.path.empty()) {
-      image.file_ = &file;
-      image.offset_ = *offset;
-      return image;
-    }
+  if (offset && !file_of(cold, *object).path.empty()) {
+    image.file_ = &file_of(cold, *object);
+    image.offset_ = *offset;
+  } else if (is_wanted()) {
+    image.take(image.loaded_bytes().bytes);
+    const std::optional<LoadedObject> library = object_at(loader);
+    if (wire::RingWriter* ring = active_ring(); ring != nullptr && library)
+      image.send_reference(*ring, file_of(cold, *library), wire::EventKind::kImageLoader);
   }
-  if (is_wanted()) image.take(image.loaded_bytes().bytes);
   return image;
 }
 
@@ -86,7 +89,7 @@ Image Image::from_file(const ColdSection&, const char* path) {
       size <= wire::kMaxImageBytes ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0) : MAP_FAILED;
   if (contents == MAP_FAILED) return image;
   wire::RingWriter* ring = active_ring();
-  if (const File loaded(path); ring != nullptr && !loaded.path.empty()) image.send_reference(*ring, loaded);
+  if (ring != nullptr) image.send_reference(*ring, File(path));
   image.take({static_cast<const std::byte*>(contents), size});
   munmap(contents, size);
   return image;
@@ -110,10 +113,11 @@ void Image::take(wire::Bytes bytes) {
     copy_ = {wire::Bytes(*copy).first(bytes.size()), copy};
 }
 
-void Image::send_reference(wire::RingWriter& ring, const File& file) {
+void Image::send_reference(wire::RingWriter& ring, const File& file, wire::EventKind kind) {
+  if (file.path.empty()) return;
   referenced_in_ = connection_number();
   const wire::ImageFileEvent event{file.identity, offset_, id_, static_cast<std::uint32_t>(file.path.size())};
-  ring.send(wire::EventKind::kImageFile, {wire::bytes_of(event), std::as_bytes(std::span(file.path))});
+  ring.send(kind, {wire::bytes_of(event), std::as_bytes(std::span(file.path))});
 }
 
 void Image::send_bytes(wire::RingWriter& ring, wire::Bytes bytes) {

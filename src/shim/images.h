@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shim/cold_section.h"
+#include "shim/loaded_objects.h"
 #include "wire/ring_writer.h"
 
 namespace kspy::shim {
@@ -20,8 +21,9 @@ struct ImageBytes {
 class Image {
  public:
   // `code` is a fatbin wrapper, a fatbin, a cubin or PTX. If it is not in a library's file, it is
-  // sent now, because the program may free it.
-  static Image from_memory(const ColdSection& cold, const void* code);
+  // sent now, because the program may free it. `loader` is in the library that loads it, which may hold the
+  // original.
+  static Image from_memory(const ColdSection& cold, const void* code, const void* loader = nullptr);
 
   // Sent now, because the program may delete it.
   static Image from_file(const ColdSection& cold, const char* path);
@@ -47,9 +49,11 @@ class Image {
  private:
   struct File;
 
+  static const File& file_of(const ColdSection& cold, const LoadedObject& object);
   bool is_still_mapped() const;
   void take(wire::Bytes bytes);
-  void send_reference(wire::RingWriter& ring, const File& file);
+  void send_reference(wire::RingWriter& ring, const File& file,
+                      wire::EventKind kind = wire::EventKind::kImageFile);
   void send_bytes(wire::RingWriter& ring, wire::Bytes bytes);
 
   std::uint32_t id_ = wire::kUnknownImage;

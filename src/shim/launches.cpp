@@ -3,26 +3,13 @@
 #include <atomic>
 #include <cstring>
 
+#include "shim/mirrors.h"
+
 namespace kspy::shim {
 namespace {
 
-wire::Arguments copy_separate(std::byte* destination, const Layout& layout, void* const* params) {
-  for (const wire::Param& param : layout) {
-    const void* source = *params++;
-    if (source == nullptr) return wire::Arguments::kNotPassed;
-    // Constant sizes become single moves.
-    if (param.size == 8) {
-      std::memcpy(destination + param.offset, source, 8);
-    } else if (param.size == 4) {
-      std::memcpy(destination + param.offset, source, 4);
-    } else {
-      std::memcpy(destination + param.offset, source, param.size);
-    }
-  }
-  return wire::Arguments::kCopied;
-}
-
-wire::Arguments copy_packed(std::byte* destination, std::size_t size, void** extra) {
+template <typename Take>
+wire::Arguments take_packed(std::uint32_t size, void** extra, Take take) {
   const void* buffer = nullptr;
   const std::size_t* buffer_size = nullptr;
   // The driver refuses a key that it does not know, so what follows one may be anything.
@@ -32,16 +19,74 @@ wire::Arguments copy_packed(std::byte* destination, std::size_t size, void** ext
   }
   if (buffer == nullptr || buffer_size == nullptr) return wire::Arguments::kNotPassed;
   if (*buffer_size < size) return wire::Arguments::kShortBuffer;
-  std::memcpy(destination, buffer, size);
+  take(0, buffer, size);
   return wire::Arguments::kCopied;
+}
+
+// Calls `take(offset, source, size)` for each piece in which the call has its arguments.
+template <typename Take>
+wire::Arguments take_params(const Layout& layout, void* const* params, void** extra, Take take) {
+  if (layout.empty()) return wire::Arguments::kCopied;
+  if (params == nullptr)
+    return extra != nullptr ? take_packed(byte_count(layout), extra, take) : wire::Arguments::kNotPassed;
+  for (const wire::Param& param : layout) {
+    const void* source = *params++;
+    if (source == nullptr) return wire::Arguments::kNotPassed;
+    take(param.offset, source, param.size);
+  }
+  return wire::Arguments::kCopied;
+}
+
+template <typename WriteParams>
+wire::Slot write_launch(wire::RingWriter& ring, const Kernel& kernel, const LaunchRequest& request,
+                        std::size_t size, WriteParams write_params) {
+  const wire::Call call = describe_call(ring, request.api, request.stream);
+  const wire::Slot slot = ring.reserve(wire::EventKind::kLaunch, size);
+  yield_to_exit();
+  if (!slot) return slot;
+  write_launch_header(ring.payload(slot), call, kernel, request);
+  ring.publish(slot, wire::SlotState::kWriting);
+  std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from faulting any earlier.
+  write_params(ring.payload(slot));
+  ring.publish(slot, wire::SlotState::kInCall);
+  if (this_thread.runtime_call == nullptr) ring.prefetch_after(slot);
+  return slot;
+}
+
+// Nothing if the kernel's mirror is in use.
+[[gnu::noinline]] std::optional<wire::Slot> write_patched_launch(wire::RingWriter& ring, const Kernel& kernel,
+                                                                 const LaunchRequest& request) {
+  MirrorLease mirror(kernel.id);
+  if (!mirror) return std::nullopt;
+  const std::uint32_t param_bytes = byte_count(*kernel.layout);
+  return write_launch(ring, kernel, request, launch_event_size(kernel) + sizeof(wire::Patch),
+                      [&](std::byte* event) {
+                        const wire::Arguments outcome =
+                            take_params(*kernel.layout, request.params, request.extra,
+                                        [&](std::uint32_t offset, const void* source, std::uint32_t size) {
+                                          mirror.update(offset, source, size, param_bytes);
+                                        });
+                        mirror.write_patch(event + sizeof(wire::LaunchEvent), param_bytes);
+                        auto& header = *reinterpret_cast<wire::LaunchEvent*>(event);
+                        header.flags |= wire::kPatched;
+                        header.arguments = outcome;
+                      });
 }
 
 }  // namespace
 
 wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* const* params, void** extra) {
-  if (layout.empty()) return wire::Arguments::kCopied;
-  if (params != nullptr) return copy_separate(destination, layout, params);
-  return extra != nullptr ? copy_packed(destination, byte_count(layout), extra) : wire::Arguments::kNotPassed;
+  return take_params(layout, params, extra,
+                     [destination](std::uint32_t offset, const void* source, std::uint32_t size) {
+                       // Constant sizes become single moves.
+                       if (size == 8) {
+                         std::memcpy(destination + offset, source, 8);
+                       } else if (size == 4) {
+                         std::memcpy(destination + offset, source, 4);
+                       } else {
+                         std::memcpy(destination + offset, source, size);
+                       }
+                     });
 }
 
 void LaunchRequest::apply(CUlaunchAttributeID attribute, const CUlaunchAttributeValue& value) {
@@ -84,17 +129,12 @@ void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchReq
 
 [[gnu::flatten]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,
                                          const LaunchRequest& request) {
-  const wire::Call call = describe_call(ring, request.api, request.stream);
-  const wire::Slot slot = ring.reserve(wire::EventKind::kLaunch, launch_event_size(kernel));
-  yield_to_exit();
-  if (!slot) return slot;
-  write_launch_header(ring.payload(slot), call, kernel, request);
-  ring.publish(slot, wire::SlotState::kWriting);
-  std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from faulting any earlier.
-  write_launch_params(ring.payload(slot), kernel, request);
-  ring.publish(slot, wire::SlotState::kInCall);
-  if (this_thread.runtime_call == nullptr) ring.prefetch_after(slot);
-  return slot;
+  const std::size_t size = launch_event_size(kernel);
+  if (size >= sizeof(wire::LaunchEvent) + wire::kMirroredFromBytes) [[unlikely]] {
+    if (const std::optional<wire::Slot> slot = write_patched_launch(ring, kernel, request)) return *slot;
+  }
+  return write_launch(ring, kernel, request, size,
+                      [&](std::byte* event) { write_launch_params(event, kernel, request); });
 }
 
 }  // namespace kspy::shim

@@ -6,6 +6,7 @@
 #include "shim/cold_section.h"
 #include "shim/connection.h"
 #include "shim/kernels.h"
+#include "shim/mirrors.h"
 #include "shim/startup.h"
 #include "shim/streams.h"
 
@@ -18,6 +19,7 @@ void start_afresh_in_child() {
   forget_driver_kernels();
   forget_host_kernels();
   forget_streams();
+  MirrorLease::reset_in_child();
   this_thread.id = 0;
 }
 

@@ -30,7 +30,7 @@ CUresult load_data(CUresult (*real)(void**, const void*, Options...), void** mod
   const CUresult result = real(module, code, options...);
   if (result == CUDA_SUCCESS) {
     const ColdSection cold;
-    add_module(cold, *module, Image::from_memory(cold, code));
+    add_module(cold, *module, Image::from_memory(cold, code, this_thread.loader));
   }
   return result;
 }

@@ -27,6 +27,7 @@ struct ThreadState {
   std::uint8_t callbacks;  // Changes when the launch callback is due.
   RuntimeCall* runtime_call;
   std::array<KnownStream, 4> streams;
+  const void* loader;  // The return address of the latest call that loads an image.
 };
 
 inline constinit thread_local ThreadState this_thread{};

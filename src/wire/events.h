@@ -31,6 +31,7 @@ enum class EventKind : std::uint8_t {
   kGemm,          // GemmEvent
   kWatch,         // WatchEvent
   kCompilation,   // CompilationEvent
+  kImageLoader,   // As kImageFile, for the library that loaded an image from the heap
   kSteer,         // SteerEvent, then the name of a mark
 };
 
@@ -76,7 +77,8 @@ enum LaunchFlag : std::uint8_t {
   kHasPriority = 2,
   kProgrammatic = 4,
   kDeviceUpdatable = 8,
-  kInGemm = 16,  // Made inside the product that this thread announced last.
+  kInGemm = 16,   // Made inside the product that this thread announced last.
+  kPatched = 32,  // See wire/mirror.h.
 };
 
 struct Shape {
@@ -93,6 +95,7 @@ enum class Arguments : std::uint8_t {
   kNotPassed,      // Neither kernelParams nor extra, or a null entry in them.
   kShortBuffer,    // extra held fewer bytes than the kernel takes.
   kNeverFinished,  // The thread died while it copied them.
+  kLost,           // They came as changes to others that did not come.
 };
 
 struct LaunchEvent {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "wire/beacon.h"
+#include "wire/mirror.h"
 #include "wire/ring.h"
 
 namespace kspy::wire {
@@ -93,8 +94,9 @@ class RingWriter {
     const std::byte* start = memory_.at(position);
     for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
       __builtin_prefetch(start + offset, 1);
-    // Only to the second level, so that a large slot does not crowd the program out of the first.
-    for (std::uint64_t offset = kNearBytes; offset < size; offset += kCellBytes)
+    // Only to the second level, so that a slot does not crowd the program out of the first. Most of a patched
+    // one is never written.
+    for (std::uint64_t offset = kNearBytes; offset < size && size < kMirroredFromBytes; offset += kCellBytes)
       __builtin_prefetch(start + offset, 0, 2);
   }
 

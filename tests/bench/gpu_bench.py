@@ -55,12 +55,12 @@ class Bench:
     def storms(self) -> None:
         report("ns", "untraced", "added by kspy", "added by CUPTI")
         self.in_turn("launch_storm", [self.programs / "launch_storm", "100"])
-        for kind in ("threads", "large", "graph"):
+        for kind in ("threads", "large", "changing", "graph"):
             self.in_turn(kind, [self.programs / "storms", kind])
 
     def switched_storms(self) -> None:
         report("ns, within one process", "tracing off", "added by kspy")
-        for kind in ("small", "threads", "large", "graph"):
+        for kind in ("small", "threads", "large", "changing", "graph"):
             pairs = [self.switched([self.programs / "storms", kind, self.switch])[0] for _ in range(3)]
             report(kind, spread([off for _, off in pairs]), spread([on - off for on, off in pairs]))
 

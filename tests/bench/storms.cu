@@ -1,4 +1,4 @@
-// Variations of launch_storm. Usage: storms small|threads|large|graph [libtracing_switch.so]
+// Variations of launch_storm. Usage: storms small|threads|large|changing|graph [libtracing_switch.so]
 // Prints the median host time of one launch or replay in ns. With the switch it takes turns, and
 // prints the medians with tracing on and off.
 #include <dlfcn.h>
@@ -73,10 +73,20 @@ int main(int argc, char** argv) {
   cudaStream_t stream = streams[0];
   const std::string kind = argv[1];
   cudaGraphExec_t graph = kind == "graph" ? thousand_kernels(stream) : nullptr;
-  const Page page{};
+  std::array<Page, 2> pages{};
+  pages[0].bytes.fill(1);
+  pages[1].bytes.fill(2);
+  unsigned turn = 0;
+  // Like launch_storm, the first changes one value in each launch. The second changes every byte.
+  const auto launch_large = [&] {
+    pages[0].bytes[1000] = static_cast<char>(++turn);
+    large<<<1, 32, 0, stream>>>(pages[0]);
+  };
+  const auto launch_changing = [&] { large<<<1, 32, 0, stream>>>(pages[++turn % 2]); };
   const auto measure = [&] {
     if (kind == "threads") return time_threads(streams);
-    if (kind == "large") return time_batch(100, stream, [&] { large<<<1, 32, 0, stream>>>(page); });
+    if (kind == "large") return time_batch(100, stream, launch_large);
+    if (kind == "changing") return time_batch(100, stream, launch_changing);
     if (kind == "graph") return time_batch(1, stream, [&] { cudaGraphLaunch(graph, stream); });
     return time_small(kBatch, stream);
   };

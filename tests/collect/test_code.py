@@ -41,6 +41,25 @@ def test_each_recorded_kernel_is_introduced_once(mock):
     assert "library" not in heap and loaded["library"]["path"] == str(PROGRAMS / "kernels.cubin")
 
 
+@pytest.mark.parametrize("is_altered", [False, True])
+def test_an_image_that_a_library_copies_before_loading(mock, is_altered):
+    library = mock.folder / "libunpacks.so"
+    cubin = (PROGRAMS / "kernels.cubin").read_bytes()
+    shutil.copy(PROGRAMS / "liblinked_driver.so", library)
+    with library.open("ab") as file:
+        file.write(bytes(-library.stat().st_size % 8) + cubin)
+    source = f"""
+        start(); module = c_void_p()
+        code = image("kernels.cubin").replace(b"other_tagged", b"other_wagged", {-is_altered})
+        assert ctypes.CDLL("./libunpacks.so").load_module(byref(module), code) == 0
+        launch(make("cuModuleGetFunction", module, b"tagged"), 1)
+        """
+    (kernel,) = of_type(mock.trace(script(source)).records, "kernel")
+    assert kernel["loaded_by"] == str(library)
+    shown = show(mock, "tagged", "--sass", status=2 if is_altered else 0)
+    assert "--code" in shown.stderr if is_altered else "EXIT" in shown.stdout
+
+
 def test_only_the_code_that_ran_is_saved_and_the_folder_can_move(driver):
     driver.log = driver.folder / "run/logs/log.jsonl"
     driver.log.parent.mkdir(parents=True)

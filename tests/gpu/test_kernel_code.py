@@ -31,6 +31,7 @@ def debug(tracer, kernel, commands, program):
     options = [word for command in commands for word in ("--ex", command)]
     run = tracer.kspy("debug", "--kernel", kernel, "--batch", *options, *program, status=None)
     print(run.stdout, run.stderr)
+    assert "CUDA_ERROR" not in run.stdout + run.stderr
     return run.stdout
 
 

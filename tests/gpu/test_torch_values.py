@@ -1,6 +1,7 @@
 """What PyTorch's launches show, checked against the tensors themselves."""
 
 import json
+import re
 
 import numpy
 import pytest
@@ -161,5 +162,5 @@ def test_a_healthy_run_raises_no_alarm(tracer, name):
         launch["label"] for launch in run.launches if "wrote_nonfinite" in launch or "fault" in launch
     ] == []
     skipped = {launch["skipped"] for launch in run.launches if "skipped" in launch}
-    assert all("graph" in reason or "collective" in reason for reason in skipped)
+    assert [reason for reason in skipped if not re.search("graph|collective|has no type", reason)] == []
     assert of_type(run.records, "end")[0]["complete"]

@@ -24,3 +24,11 @@ void* linked_address(const char* name) {
   return reinterpret_cast<void*>(functions.at(name));
 }
 }
+
+extern "C" int cuModuleLoadData(void** module, const void* image);
+
+extern "C" int load_module(void** module, const void* image) {
+  // Stored, so that this is no tail call: the hook must see this library as its caller.
+  const volatile int result = cuModuleLoadData(module, image);
+  return result;
+}

@@ -1,5 +1,7 @@
 """Every way to the driver's launch calls gives one record with the values that were passed."""
 
+import hashlib
+
 import pytest
 
 from harness import of_type, script, values
@@ -89,6 +91,39 @@ def test_30_kb_of_parameters(any_driver, detail, shown):
     large, after = launch["args"]
     assert (large["hex"], large.get("truncated", False)) == (LARGE[:shown].hex(), shown < 30000)
     assert (after["offset"], after["value"]) == (30000, 42)
+
+
+def test_large_parameters_that_change_in_part(driver):
+    """They travel as changes. Threads contend for the mirror, calls fail midway, and a fork starts afresh."""
+    source = """
+        import hashlib, random
+        function, context = load("large"), make("cuCtxGetCurrent")
+        def launches(seed):
+            call("cuCtxSetCurrent", context)
+            chance, page = random.Random(seed), bytearray(30000)
+            for tag in range(seed * 100, seed * 100 + 100):
+                size = chance.choice([0, 1, 300, 5000, 30000])
+                at = chance.randrange(30001 - size)
+                page[at : at + size] = chance.choice([bytes, chance.randbytes])(size)
+                if IS_MOCK and tag % 10 == 3:
+                    broken = pointers([bytes([9]) * 30000, tag])
+                    broken[1] = None
+                    library.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, None, broken, None)
+                packed = extra_for(bytes(page) + struct.pack("i", tag))
+                launch(function, page, tag) if tag % 2 else launch(function, extra=packed)
+                os.write(1, f"{tag} {hashlib.md5(page).hexdigest()}\\n".encode())
+        threads = [threading.Thread(target=launches, args=[seed]) for seed in range(3)]
+        [each.start() for each in threads], [each.join() for each in threads]
+        if IS_MOCK:
+            os.wait() if os.fork() else launches(3)
+        """
+    run = driver.trace(script(source), {"args": "full"})
+    seen = [
+        f"{launch['args'][1]['value']} {hashlib.md5(bytes.fromhex(launch['args'][0]['hex'])).hexdigest()}"
+        for launch in run.launches
+        if launch["args"]
+    ]
+    assert sorted(seen) == sorted(run.stdout.splitlines()) and len(seen) >= 300
 
 
 def test_over_aligned_parameter_in_extra(driver):
