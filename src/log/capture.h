@@ -1,0 +1,124 @@
+// A capture, read and checked. docs/captures.md gives its form.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace kspy::log {
+
+constexpr int kCaptureFormat = 1;
+
+// The settings of a function that a launch depends on, in the order of CUDA's CUfunction_attribute from 8.
+constexpr int kFirstFunctionAttribute = 8;
+constexpr auto kFunctionAttributes = std::to_array<std::string_view>(
+    {"max_dynamic_shared_bytes", "shared_carveout", "", "cluster_width", "cluster_height", "cluster_depth",
+     "non_portable_cluster", "cluster_policy"});
+
+struct Capture {
+  struct Range {
+    std::uint64_t address = 0;
+    std::uint64_t size = 0;
+
+    std::uint64_t end() const { return address + size; }
+  };
+
+  // Memory that comes into being, filled with zeros.
+  struct Region : Range {
+    std::uint64_t module = 0;  // With `symbol`, for a module's variable.
+    std::string symbol;
+  };
+
+  struct Piece : Range {
+    std::optional<std::uint64_t> at;  // In the memory file. Without it, zeros.
+    std::string hash;
+  };
+
+  // What memory held, though no step put it there.
+  struct Contents {
+    std::vector<Piece> pieces;
+  };
+
+  struct Kernel {
+    std::string symbol;
+    std::string architecture;
+    std::filesystem::path image;  // Its cubin, or else its PTX. Empty if neither could be saved.
+  };
+
+  struct Launch {
+    std::uint64_t seq = 0;
+    std::uint64_t kernel_id = 0;
+    std::uint64_t module = 0;  // Launches with the same one share its variables.
+    std::array<std::uint32_t, 3> grid{};
+    std::array<std::uint32_t, 3> block{};
+    std::array<std::uint32_t, 3> cluster{};  // Zero if it names none.
+    std::uint32_t shared_bytes = 0;
+    bool is_cooperative = false;
+    std::map<int, int> attributes;  // By CUfunction_attribute.
+    std::vector<std::byte> params;
+  };
+
+  // A copy within the GPU's memory, or a memset.
+  struct Transfer {
+    struct Side {
+      std::uint64_t address = 0;
+      std::uint64_t pitch = 0;        // Between rows.
+      std::uint64_t slice_pitch = 0;  // Between slices.
+    };
+
+    Side destination;
+    std::optional<Side> source;  // A memset has none.
+    std::uint64_t size = 0;      // Of one row, in bytes.
+    std::uint64_t rows = 1;
+    std::uint64_t slices = 1;
+    std::uint32_t value = 0;
+    std::uint32_t element_size = 1;
+
+    Range extent(const Side& side) const {
+      return {side.address, (slices - 1) * side.slice_pitch + (rows - 1) * side.pitch + size};
+    }
+  };
+
+  // A copy from the host, with its data.
+  struct Upload {
+    std::vector<Piece> pieces;
+  };
+
+  using Operation = std::variant<Launch, Transfer, Upload>;
+
+  struct Result : Range {
+    std::string hash;
+  };
+
+  // One call of the program's: one operation, or all those of a graph in an order that is valid to run.
+  struct Step {
+    std::vector<Operation> operations;
+    std::vector<Range> buffers;  // Those that the launches point into.
+    std::vector<Result> results;
+  };
+
+  using Event = std::variant<Region, Contents, Step>;
+
+  // `process` is a process's id or pid, and may be empty if only one launched. Throws std::runtime_error if
+  // the folder is no capture, or is damaged, or names a file outside itself. The data's hashes are not
+  // checked.
+  static Capture read(const std::filesystem::path& folder, const std::string& process = "");
+
+  std::string process;
+  std::filesystem::path memory_file;
+  std::map<std::uint64_t, Kernel> kernels;  // By id.
+  std::vector<Event> events;                // In the order in which to carry them out.
+  std::vector<std::string> obstacles;       // Why it cannot be replayed.
+  std::string cut;                          // Why it ends early, if it does.
+};
+
+// The file that a capture's record names. Throws if it is missing, or if it or a link leads outside the
+// folder.
+std::filesystem::path file_within(const std::filesystem::path& folder, std::string_view name);
+
+}  // namespace kspy::log
