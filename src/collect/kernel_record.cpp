@@ -12,6 +12,27 @@ std::vector<log::Record> describe(const std::vector<binary::Param>& params) {
   return entries;
 }
 
+// Neighbours share a stretch, since an array can hold hundreds of pointers.
+void gather_pointers(const std::vector<decode::Field>& fields, bool decode::Pointee::* quality,
+                     std::vector<binary::Param>& stretches) {
+  for (const decode::Field& field : fields) {
+    gather_pointers(field.children, quality, stretches);
+    if (!field.is_pointer() || !(field.pointee.*quality)) continue;
+    if (stretches.empty() || stretches.back().offset + stretches.back().size != field.offset)
+      stretches.push_back({field.offset, 0});
+    stretches.back().size += field.size;
+  }
+}
+
+void add_access(const std::vector<decode::Field>& fields, log::Record& record) {
+  for (const auto& [key, quality] : {std::pair("read_only", &decode::Pointee::is_const),
+                                     std::pair("write_only", &decode::Pointee::is_output)}) {
+    std::vector<binary::Param> stretches;
+    gather_pointers(fields, quality, stretches);
+    if (!stretches.empty()) record.set(key, describe(stretches));
+  }
+}
+
 log::Record describe(const ImageFile& file) {
   log::Record record;
   record.set("path", file.path).set("offset", file.offset);
@@ -107,6 +128,7 @@ void KernelRecorder::prepare(const Kernel& kernel, log::Record record) {
   record.set("id", ++last_id_).set("symbol", kernel.name.mangled);
   if (kernel.architecture != 0) record.set("architecture", "sm_" + std::to_string(kernel.architecture));
   if (kernel.layout_error.empty()) record.set("params", describe(kernel.params));
+  if (kernel.arguments) add_access(kernel.arguments->fields(), record);
   if (const ImageFile* file = catalog_.images().file_of(kernel.image)) record.set("library", describe(*file));
   const std::optional<Compilation> compilation = catalog_.compilations().source_of(kernel.image);
   if (compilation) record.set("nvrtc", describe(*compilation));

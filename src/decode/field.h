@@ -51,6 +51,7 @@ struct Pointee {
   std::uint32_t code_offset = 0;
   Extent length;  // In elements.
   bool is_const = false;
+  bool is_output = false;  // It is written and not read.
   bool is_inferred = false;
 
   std::optional<NumericType> element_in(const Arguments& arguments) const;

@@ -73,6 +73,45 @@ bool apply_codes(const std::vector<std::string>& paths, const std::vector<Field>
   return true;
 }
 
+// Whether `choice`, which is an index or A:B, includes `index`. Nothing if it is neither.
+std::optional<bool> includes(std::string_view choice, std::size_t index) {
+  const std::size_t colon = choice.find(':');
+  const auto first = colon == 0 ? 0 : leading_number(choice);
+  if (!first) return std::nullopt;
+  if (colon == std::string_view::npos) return index == *first;
+  const auto end = colon + 1 == choice.size() ? UINT32_MAX : leading_number(choice.substr(colon + 1));
+  return end ? std::optional(index >= *first && index < *end) : std::nullopt;
+}
+
+// The elements of the outermost arrays that hold pointers, and the pointers that are in no array.
+void gather_operands(Field& field, std::vector<std::vector<Field*>>& operands) {
+  if (field.is_pointer()) operands.push_back({&field});
+  for (Field& child : field.children) {
+    if (!child.name.empty()) {
+      gather_operands(child, operands);
+      continue;
+    }
+    gather_pointers(child, operands.emplace_back());
+    if (operands.back().empty()) operands.pop_back();
+  }
+}
+
+bool apply_access(const std::string& reads, const std::string& writes, Field& field) {
+  if (reads.empty() && writes.empty()) return true;
+  std::vector<std::vector<Field*>> operands;
+  gather_operands(field, operands);
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    const std::optional<bool> is_read = includes(reads.empty() ? ":" : reads, index);
+    const std::optional<bool> is_written = includes(writes.empty() ? ":" : writes, index);
+    if (!is_read || !is_written) return false;
+    for (Field* pointer : operands[index]) {
+      pointer->pointee.is_const = pointer->pointee.is_const || !*is_written;
+      pointer->pointee.is_output = !*is_read && !pointer->pointee.is_const;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 void LayoutResolver::apply_operands(const std::string& functor, const std::vector<Field*>& pointers) const {
@@ -107,6 +146,8 @@ bool LayoutResolver::annotate(std::vector<Field>& fields, std::size_t index, con
   if (!length) return fail(member, R"(has a "length" that names no integer beside it)");
   if (!apply_codes(member.element_codes, fields, pointers))
     return fail(member, R"(has "element_codes" that name no codes)");
+  if (!apply_access(substitute(member.reads, variables), substitute(member.writes, variables), fields[index]))
+    return fail(member, R"(has a "reads" or "writes" that is neither an index nor A:B)");
   for (Field* pointer : pointers) {
     if (!member.length.empty()) pointer->pointee.length = *length;
     if (!member.elements.empty())

@@ -92,7 +92,7 @@ class EntryReader {
   MemberLayout member(const Json& json) const {
     if (json.is_string()) return {.name = json};
     allow_only(json, {"name", "type", "count", "used", "offset", "hidden", "elements", "operands_of",
-                      "element_codes", "length"});
+                      "element_codes", "length", "reads", "writes"});
     if (texts(json, "count").size() > kMaxDimensions)
       throw std::invalid_argument(R"("count" has more than 8 dimensions)");
     const auto optional_text = [&](const char* key) { return text(json.value(key, Json())); };
@@ -105,7 +105,9 @@ class EntryReader {
             optional_text("elements"),
             optional_text("operands_of"),
             texts(json, "element_codes"),
-            optional_text("length")};
+            optional_text("length"),
+            optional_text("reads"),
+            optional_text("writes")};
   }
 
   std::vector<MemberLayout> members(const Json& list) const {

@@ -28,6 +28,8 @@ struct MemberLayout {
   std::string operands_of;
   std::vector<std::string> element_codes;
   std::string length;
+  std::string reads;
+  std::string writes;
 };
 
 struct TypeLayout {
