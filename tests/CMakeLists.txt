@@ -13,7 +13,7 @@ target_compile_definitions(
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 file(GLOB unit_tests CONFIGURE_DEPENDS */*_test.cpp)
 add_executable(unit_tests ${unit_tests})
-target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main)
+target_link_libraries(unit_tests PRIVATE test_support kspy_analyze GTest::gtest_main)
 target_compile_options(unit_tests PRIVATE -O0)
 
 add_executable(ring_tests EXCLUDE_FROM_ALL wire/ring_test.cpp)

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <tuple>
 #include <unordered_map>
 
 namespace kspy::analyze::diff {
@@ -78,14 +79,13 @@ class Search {
   }
 
   Index best_lead(Index edits) {
-    Index best = 0;
-    Index furthest = -1;
-    for (Index lead = -edits; lead <= edits; ++lead) {
+    const auto merit = [&](Index lead) {
       const Index a = at(edits, lead).a;
-      if (is_end(a, lead)) return lead;
-      if (a == kUnreached || 2 * a + lead < furthest) continue;
-      if (2 * a + lead > furthest || std::abs(lead) < std::abs(best)) best = lead;
-      furthest = 2 * a + lead;
+      return std::tuple(a != kUnreached, is_end(a, lead), 2 * a + lead, -std::abs(lead));
+    };
+    Index best = 0;
+    for (Index lead = -edits; lead <= edits; ++lead) {
+      if (merit(lead) > merit(best)) best = lead;
     }
     return best;
   }

@@ -90,7 +90,8 @@ std::optional<Hashes> compare_lone_write(const Contents& writer, const Contents&
                                          bool is_strict) {
   const Write& write = writer.writes.at(param).front();
   const auto pointer = other.pointers.find(param);
-  const bool can_compare = pointer != other.pointers.end() && !write.buffer_hash.empty();
+  const bool can_compare =
+      pointer != other.pointers.end() && !pointer->second.buffer_hash.empty() && !write.buffer_hash.empty();
   if (can_compare && pointer->second.buffer_hash == write.buffer_hash) return std::nullopt;
   const bool has_moved = std::ranges::any_of(
       other.writes, [&](const auto& entry) { return !writer.writes.contains(entry.first); });
@@ -120,6 +121,7 @@ std::string path_of(const Contents& contents, std::uint64_t param) {
 }  // namespace
 
 void add_write(FactWriter& facts, const Write& write) {
+  if (write.hash.empty()) return;
   facts.begin(Role::kWrite, write.param, "");
   facts.add(write.hash);
   facts.add(write.buffer_hash);

@@ -20,7 +20,7 @@ struct Write {
 
 void add_write(FactWriter& facts, const Write& write);
 
-// For the pointer at that offset of the parameters.
+// For the pointer at that offset of the parameters. A large buffer's hash is empty.
 void add_buffer_hash(FactWriter& facts, std::uint64_t param, std::string_view path, std::string_view hash);
 
 // Of the stretches alone, which hold less stale memory than whole buffers.

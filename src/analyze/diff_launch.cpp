@@ -145,6 +145,7 @@ const LaunchFacts& LaunchSifter::sift(const log::LogReader& reader, JsonObject r
   facts_.signature = !launch.demangled.empty() ? launch.demangled : launch.mangled;
   if (facts_.signature.empty()) facts_.signature = launch.label;
 
+  is_hashed_ = launch.writes.has_value();
   for (FactWriter& aspect : facts_.aspects) aspect.clear();
   add_named(kShape, "grid", launch.grid);
   add_named(kShape, "block", launch.block);
@@ -158,7 +159,7 @@ const LaunchFacts& LaunchSifter::sift(const log::LogReader& reader, JsonObject r
   if (launch.args) add_entries(*launch.args);
   if (launch.writes) add_writes(*launch.writes, launch.writes_of == "graph");
   (launch.args ? coverage_.has_arguments : coverage_.lacks_arguments) = true;
-  coverage_.has_hashes |= launch.writes || !facts_.aspects[kContents].packed().empty();
+  coverage_.has_hashes |= is_hashed_;
   return facts_;
 }
 
@@ -207,7 +208,7 @@ void LaunchSifter::add_entries(array entries) {
 }
 
 void LaunchSifter::add_entry(const Entry& entry) {
-  if (!entry.hash.empty()) add_buffer_hash(facts_.aspects[kContents], entry.offset, path_, entry.hash);
+  if (is_hashed_ && entry.buffer) add_buffer_hash(facts_.aspects[kContents], entry.offset, path_, entry.hash);
   const bool is_guess = entry.is_inferred || !entry.hex.empty();
   coverage_.has_guesses |= is_guess;
   if (!is_guess || is_strict_) {

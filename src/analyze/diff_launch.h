@@ -51,6 +51,7 @@ class LaunchSifter {
   void add_writes(simdjson::dom::array writes, bool are_a_graphs);
 
   bool is_strict_;
+  bool is_hashed_ = false;
   Coverage coverage_;
   LaunchFacts facts_;
   std::string path_;

@@ -1,0 +1,353 @@
+"""`kspy diff`, on logs that are written here and on runs of a program."""
+
+import itertools
+import json
+import subprocess
+
+import pytest
+
+from harness import TESTS, parse
+
+SAMPLE = TESTS / "data/format1.jsonl"
+ADDRESSES = itertools.count(0x7F0000000000, 1 << 21)
+
+
+def scalar(value, **more):
+    return {"type": "int", "size": 4, "value": value} | more
+
+
+def pointer(offset=0, kind="tensor", **more):
+    """Each has an address, an id and a size of its own."""
+    address = next(ADDRESSES)
+    buffer = {"id": address >> 21, "kind": kind, "offset": offset, "size": address >> 20}
+    return {"type": "float*", "size": 8, "value": hex(address + offset), "buffer": buffer} | more
+
+
+def launch(label="k", *args, **more):
+    entries = [{"offset": 64 * index} | entry for index, entry in enumerate(args)]
+    shape = {"grid": [4, 1, 1], "block": [256, 1, 1], "shared_bytes": 0}
+    return {"type": "launch", "tid": 1, "status": "ok", "label": label, **shape, "args": entries} | more
+
+
+def series(labels, **more):
+    return [launch(label, **more) for label in labels]
+
+
+def process(launches, rank=0, end=()):
+    """`end` is None for a log that is cut short."""
+    pid = next(ADDRESSES) >> 21
+    common = {"process": f"p{pid}", "pid": pid, "rank": rank}
+    numbered = [{"seq": seq, "time_us": pid + seq} | each for seq, each in enumerate(launches)]
+    ending = [] if end is None else [{"type": "end", "complete": True, "filtered": 0} | dict(end)]
+    return [record | common for record in [{"type": "process", "format": 1}, *numbered, *ending]]
+
+
+@pytest.fixture
+def save(tracer):
+    def write(a, b):
+        for name, records in {"a": a, "b": b}.items():
+            records = records if records[0]["type"] == "process" else process(records)
+            (tracer.folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+        return "a", "b"
+
+    return write
+
+
+@pytest.fixture
+def diff(tracer, save):
+    def run(a, b, *options):
+        result = tracer.kspy("diff", "--json", *options, *save(a, b), status=None)
+        (report,) = parse(result.stdout)
+        assert result.status == (0 if report["same"] else 1)
+        return report
+
+    return run
+
+
+def counts(report):
+    return {kind: count for kind, count in report["counts"].items() if count}
+
+
+def changes(report):
+    return [tuple(change.values()) for change in report["first"]["changes"]]
+
+
+def test_the_first_difference_for_people(tracer, save):
+    def run(rate, *more):
+        step = launch("adam", {"name": "f", "size": 4, "fields": [scalar(rate, name="lr", offset=0)]})
+        return [launch("forward"), step, *more, step]
+
+    assert tracer.kspy("diff", *save(run(0.1), run(0.25, launch("new"))), status=1).stdout.splitlines() == [
+        "First difference: another argument",
+        "  A  a  seq 1: adam",
+        "  B  b  seq 1: adam",
+        "  f.lr",
+        "    A  0.1",
+        "    B  0.25",
+        "",
+        "3 differences: 2 in arguments, 1 only in B. A has 3 launches, and B has 4.",
+        "Not compared: output (run --hash).",
+    ]
+    assert tracer.kspy("diff", "a", "a").stdout.startswith("No difference in 3 launches.\n")
+
+
+def array(values, **more):
+    return {"type": "int[40]", "size": 160, "values": values} | more
+
+
+def gemm(**more):
+    return {"id": next(ADDRESSES), "m": 2, "n": 3, "k": 4, "a": {"value": hex(next(ADDRESSES))}} | more
+
+
+DIFFERENCES = {
+    "signature": ("kernel", launch(demangled="f(int)"), launch(demangled="f(long)"), "f(int)", "f(long)"),
+    "grid": ("shape", launch(), launch(grid=[4, 2, 1]), "(4, 1, 1)", "(4, 2, 1)"),
+    "cluster": ("shape", launch(), launch(cluster=[2, 1, 1]), "none", "(2, 1, 1)"),
+    "cooperative": ("shape", launch(cooperative=True), launch(), "true", "none"),
+    "status": ("status", launch(), launch(status="unfinished"), "ok", "unfinished"),
+    "gemm.k": ("argument", launch(gemm=gemm()), launch(gemm=gemm(k=5)), "4", "5"),
+    "args[0]": ("argument", launch("k", scalar("NaN")), launch("k", scalar(1)), "NaN", "1"),
+    "args[0][1]": (
+        "argument",
+        launch("k", array([1, 2])),
+        launch("k", array([1, 3], truncated=True)),
+        "2",
+        "3",
+    ),
+    "args[0][2]": ("argument", launch("k", array([1, 2])), launch("k", array([1, 2, 3])), "none", "3"),
+    "bias": (
+        "argument",
+        launch("k", pointer(name="bias")),
+        launch("k", scalar("0x0", size=8)),
+        "an address",
+        "null",
+    ),
+    "args[0], offset in its buffer": (
+        "argument",
+        launch("k", pointer()),
+        launch("k", pointer(16)),
+        "0",
+        "16",
+    ),
+}
+
+
+@pytest.mark.parametrize("path", DIFFERENCES)
+def test_how_a_launch_differs(diff, path):
+    kind, a, b, in_a, in_b = DIFFERENCES[path]
+    report = diff([a, a, a], [a, b, a])
+    assert counts(report) == {kind: 1} and changes(report) == [(path, in_a, in_b)]
+    assert report["first"]["a"]["seq"] == report["first"]["b"]["seq"] == 1
+
+
+def opaque(rest):
+    """A struct with a pointer in it."""
+    field = pointer(inferred=True) | {"offset": 0}
+    return {"size": 16, "fields": [field], "hex": int(field["value"], 16).to_bytes(8, "little").hex() + rest}
+
+
+NOISE = {
+    "stale bytes": (opaque("00" * 8), opaque("ab" * 8)),
+    "a guess whose type flips": (
+        scalar(1, inferred=True, hex="01000000"),
+        scalar(0.5, type="float", inferred=True, hex="0000003f"),
+    ),
+    "an address in an integer": (scalar(0x7F12_0000_0000, size=8), scalar(0x7E34_0000_0000, size=8)),
+    "a place in a pool": (pointer(256, "allocation"), pointer(4096, "allocation")),
+    "the sign of zero": (scalar(0), scalar(-0.0)),
+}
+
+
+@pytest.mark.parametrize("noise", NOISE)
+def test_noise_counts_only_under_strict(diff, noise):
+    a, b = ([launch("k", entry)] for entry in NOISE[noise])
+    assert diff(a, b)["same"] and counts(diff(a, b, "--strict")) == {"argument": 1}
+
+
+def test_addresses_and_ids_never_count(diff):
+    def run(number):
+        graph = {"graph": {"id": number, "replay": 0, "node": 0}, "api": f"api{number}"}
+        ids = {"stream": number, "tid": number, "kernel_id": number, "mangled": f"_GLOBAL__N__{number}"}
+        return [launch("k", opaque("00" * 8), pointer(8), demangled="k()", gemm=gemm(), **graph, **ids)]
+
+    assert diff(run(1), run(2), "--strict")["same"]
+
+
+def test_a_large_double_is_no_address(diff):
+    a, b = ([launch("k", scalar(value, type="double", size=8))] for value in (1e14, 2e14))
+    assert counts(diff(a, b)) == {"argument": 1}
+
+
+@pytest.mark.parametrize(
+    "b, expected, seq",
+    [
+        ("abcXabc", {"only_b": 1}, 3),
+        ("Xabcabc", {"only_b": 1}, 0),
+        ("abcabcabc", {"only_b": 3}, 6),
+        ("abXabc", {"kernel": 1}, 2),
+        ("aXYcabZc", {"kernel": 1, "only_b": 2}, 1),
+    ],
+)
+def test_insertions_and_replacements(diff, b, expected, seq):
+    report = diff(series("abcabc"), series(b))
+    assert counts(report) == expected and report["first"]["b"]["seq"] == seq
+    assert diff(series(b), series("abcabc"))["counts"]["only_a"] == report["counts"]["only_b"]
+
+
+def threads(order, tids):
+    """Capitals are one thread's launches, and small letters another's."""
+    return [launch(label, tid=tids[label.isupper()]) for label in order]
+
+
+def test_threads_may_interleave_but_not_reorder(diff):
+    a = threads("abcABC", (10, 11))
+    assert diff(a, threads("AaBbCc", (21, 20)))["same"]
+    assert not diff(a, threads("AaCbBc", (21, 20)))["same"]
+    inserted = diff(a, threads("AaBbxCc", (21, 20)))
+    assert counts(inserted) == {"only_b": 1} and inserted["first"]["b"]["label"] == "x"
+
+
+def test_a_pool_may_hand_the_work_to_other_threads(diff):
+    a, b = (
+        [launch(*each[:1], tid=int(each[1])) for each in zip("abcd", tids, strict=True)]
+        for tids in ("1122", "3453")
+    )
+    assert diff(a, b)["same"]
+
+
+def test_the_earliest_of_all_threads_comes_first(diff):
+    assert diff(threads("aABb", (1, 2)), threads("aAXy", (1, 2)))["first"]["b"]["label"] == "X"
+
+
+def test_a_slow_calls_late_line(diff):
+    late = process(series("abc"))
+    late[1], late[3] = late[3], late[1]
+    assert diff(series("abc"), late)["same"]
+
+
+def test_ranks_are_compared_with_their_like(diff):
+    a = process(series("abc"), rank=0) + process(series("abd"), rank=1)
+    assert diff(a, process(series("abd"), rank=1) + process(series("abc"), rank=0))["same"]
+    assert counts(diff(a, process(series("abd"), rank=0) + process(series("abc"), rank=1))) == {"kernel": 2}
+    assert diff(a, process(series("abX"), rank=0) + process(series("aXd"), rank=1))["first"]["a"]["rank"] == 1
+    assert counts(diff(a, process(series("abc"), rank=0))) == {"only_a": 3}
+    assert diff(process(series("abc"), rank=0), process(series("abc"), rank=5))["same"]
+
+
+def test_processes_may_start_in_another_order(diff):
+    a = process(series("abc")) + process([]) + process(series("xyz"))
+    assert counts(diff(a, process(series("xyzz")) + process(series("abc")))) == {"only_b": 1}
+
+
+def test_an_incomplete_log_is_not_the_same(tracer, save):
+    run = tracer.kspy("diff", *save(process(series("ab"), end=None), series("abab")), status=1)
+    assert "a is incomplete: " in run.stderr
+    assert "A  a  is incomplete, and ends before it\n  B  b  seq 2: a\n" in run.stdout
+
+
+def test_logs_made_with_other_options(diff):
+    full = [launch("k", array(list(range(40))), pointer(hash="1"), writes=[])]
+    bare = {key: value for key, value in launch().items() if key != "args"}
+    short = diff(full, [launch("k", array(list(range(16)), truncated=True), pointer())])
+    assert short["same"] and short["not_compared"] == ["truncated", "contents"]
+    assert diff(full, [bare])["not_compared"] == ["arguments", "contents"]
+    assert counts(diff(full * 3, [bare, bare | {"grid": [1, 1, 1]}, bare, bare])) == {"only_b": 1}
+
+
+def test_a_selection_is_compared_with_the_same_launches(diff):
+    whole = [launch("k", scalar(seq % 2)) for seq in range(10)]
+
+    def selection(value):
+        return process([launch("k", scalar(value), seq=7)], end={"filtered": 9})
+
+    assert diff(whole, selection(1))["same"]
+    assert diff(selection(0), whole)["first"]["b"]["seq"] == 7
+
+
+def wrote(after, *stretches, **more):
+    """A launch that leaves `after` as its buffer's hash, which None stands for a buffer too large for."""
+    writes = [
+        {"param": 0, "hash": stretch} | ({"buffer_hash": after} if after else {}) for stretch in stretches
+    ]
+    output = pointer(name="out", **({"hash": after} if after else {}))
+    return launch("k", output, pointer(hash=hex(next(ADDRESSES))), writes=writes, **more)
+
+
+def graph_wrote(*stretches):
+    return launch(writes=[{"hash": stretch} for stretch in stretches], writes_of="graph")
+
+
+CONTENTS = {
+    "stale memory beside the write": (wrote("1", "w"), wrote("2", "w"), None),
+    "stale memory under a part of it": (wrote("1", "v"), wrote("1", "w"), None),
+    "stale memory under all of it": (wrote("1", "w"), wrote("1"), None),
+    "unwritten workspace": (wrote("1"), wrote("2"), None),
+    "a pool that held a stretch already": (wrote(None, "v", "w"), wrote(None, "w"), None),
+    "a stale pointer is nearer": (
+        wrote("1", "w"),
+        wrote("2") | {"writes": [{"param": 8, "hash": "w"}]},
+        None,
+    ),
+    "a graph's in another order": (graph_wrote("v", "w", "x"), graph_wrote("w", "v"), None),
+    "both hashes": (wrote("1", "v"), wrote("2", "w"), ("contents of out", "v", "w")),
+    "a second stretch": (wrote("1", "v", "w"), wrote("2", "v"), ("contents of out", "w", "unchanged")),
+    "in a pool": (wrote(None, "v"), wrote(None, "w"), ("contents of out", "v", "w")),
+    "one side's write": (wrote("1", "w"), wrote("2"), ("contents of out", "1", "2")),
+    "a graph's": (graph_wrote("v", "w"), graph_wrote("v", "x"), ("what the graph wrote", "w", "x")),
+}
+
+
+@pytest.mark.parametrize("case", CONTENTS)
+def test_contents(diff, case):
+    a, b, change = CONTENTS[case]
+    forwards, backwards = diff([a], [b]), diff([b], [a])
+    assert counts(forwards) == counts(backwards) == ({"contents": 1} if change else {})
+    if change:
+        path, in_a, in_b = change
+        assert changes(forwards) + changes(backwards) == [change, (path, in_b, in_a)]
+
+
+def test_output_tells_which_of_equal_calls_was_inserted(diff):
+    a, b = ([wrote(each, each) for each in hashes] for hashes in ("1234", "12x34"))
+    report = diff(a, b)
+    assert counts(report) == {"only_b": 1} and report["first"]["b"]["seq"] == 2
+
+
+def test_a_logs_text_stays_text(tracer, save, diff):
+    hostile = '\x1b[2J"\n{}'
+    a, b = ([launch(hostile, scalar(hostile + value, name=hostile))] for value in "12")
+    assert changes(diff(a, b)) == [(hostile, hostile + "1", hostile + "2")]
+    assert "\x1b" not in tracer.kspy("diff", *save(a, b), status=1).stdout
+
+
+@pytest.mark.parametrize(
+    "command", ["jq -S .", "jq -c 'select(.grid) | del(.seq)'", "zstd", r"sed 's/$/\r\n/'"]
+)
+def test_a_log_as_users_save_it(tracer, command):
+    tracer.log.write_bytes(subprocess.check_output(command, shell=True, input=SAMPLE.read_bytes()))
+    run = tracer.kspy("diff", "--strict", SAMPLE, tracer.log)
+    assert run.stdout.startswith("No difference in 4 launches") and run.stderr == ""
+
+
+def test_either_side_from_stdin(tracer):
+    changed = SAMPLE.read_text().replace("2.5", "3.5")
+    assert "A  2.5\n    B  3.5" in tracer.kspy("diff", SAMPLE, "-", stdin=changed, status=1).stdout
+    assert "A  3.5\n    B  2.5" in tracer.kspy("diff", "-", SAMPLE, stdin=changed, status=1).stdout
+    assert "only one" in tracer.kspy("diff", "-", "-", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "key, cause",
+    [('"grid"', 'no valid "grid"'), ('"label"', 'no valid "label"'), ('"seq":1,', ":3: not a kspy record")],
+)
+def test_bad_input_names_its_cause(tracer, key, cause):
+    tracer.log.write_text(SAMPLE.read_text().replace(key, '"other"'))
+    run = tracer.kspy("diff", SAMPLE, tracer.log, status=2)
+    assert cause in run.stderr and run.stdout == ""
+
+
+def test_a_missing_file_and_a_full_disk_are_errors(tracer):
+    assert "No such file" in tracer.kspy("diff", "absent", SAMPLE, status=2).stderr
+    assert "B is required" in tracer.kspy("diff", SAMPLE, status=2, stdin="").stderr
+    with open("/dev/full", "w") as full:
+        assert "No space" in tracer.kspy("diff", SAMPLE, SAMPLE, status=2, stdout=full).stderr
