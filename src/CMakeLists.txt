@@ -31,6 +31,7 @@ kspy_folder(binary PkgConfig::zstd PkgConfig::lz4 PkgConfig::pcre2 PkgConfig::dw
 kspy_folder(decode kspy_binary nlohmann_json::nlohmann_json)
 kspy_folder(log PkgConfig::zstd PkgConfig::xxhash fmt::fmt spdlog::spdlog nlohmann_json::nlohmann_json simdjson::simdjson)
 kspy_folder(collect kspy_wire kspy_binary kspy_decode kspy_log kspy_cuda_headers ${CMAKE_DL_LIBS})
+kspy_folder(replay kspy_log kspy_binary kspy_cuda_headers ${CMAKE_DL_LIBS})
 kspy_folder(analyze kspy_log kspy_binary kspy_decode)
 
 function(kspy_list_statuses header prefix output)
@@ -50,7 +51,7 @@ target_include_directories(kspy_decode PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gener
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kspy ${cli_sources})
-target_link_libraries(kspy PRIVATE kspy_collect kspy_analyze CLI11::CLI11)
+target_link_libraries(kspy PRIVATE kspy_collect kspy_analyze kspy_replay CLI11::CLI11)
 add_dependencies(kspy kspy_shim)
 # CLI11 is slow to compile, so it is compiled once.
 set_target_properties(kspy PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 INSTALL_RPATH $ORIGIN/../lib/kspy)

@@ -87,7 +87,7 @@ KernelIndex::KernelIndex(const std::string& from, const std::optional<binary::Ke
   if (input_.file) {
     by_symbol = images_of_file(input_, damage_);
   } else {
-    logged_ = read_logged_kernels(input_.log, input_.log_folder);
+    logged_ = read_logged_kernels(input_.log, input_.log_folder, input_.log != from);
     if (logged_.empty()) throw std::runtime_error(name() + " is a log with no kernels in it");
     for (const LoggedKernel& kernel : logged_) by_symbol[kernel.symbol].push_back({.logged = &kernel});
   }

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "log/capture.h"
 #include "log/log_reader.h"
 
 namespace kspy::analyze {
@@ -62,8 +63,8 @@ std::string identity_of(const LoggedKernel& kernel) {
 
 class KernelReader {
  public:
-  KernelReader(const std::string& log, std::filesystem::path folder)
-      : reader_(log), folder_(std::move(folder)) {}
+  KernelReader(const std::string& log, std::filesystem::path folder, bool is_capture)
+      : reader_(log), folder_(std::move(folder)), is_capture_(is_capture) {}
 
   std::vector<LoggedKernel> read_all() {
     while (const std::optional<log::ReadRecord> record = reader_.next()) {
@@ -94,21 +95,25 @@ class KernelReader {
     return known->second;
   }
 
+  std::filesystem::path path_of(std::string_view name) const {
+    return is_capture_ ? log::file_within(folder_, name) : folder_ / name;
+  }
+
   void read_places(JsonObject record, LoggedKernel& kernel) const {
-    if (const auto file = find<JsonObject>(record, "library")) {
+    if (const auto file = find<JsonObject>(record, "library"); file && !is_capture_) {
       kernel.library = {folder_ / reader_.need<std::string_view>(*file, "path"),
                         reader_.need<std::uint64_t>(*file, "offset"),
                         reader_.need<std::uint64_t>(*file, "size"),
                         reader_.need<std::int64_t>(*file, "modified_us")};
     }
-    kernel.loaded_by = text_of(record, "loaded_by");
+    if (!is_capture_) kernel.loaded_by = text_of(record, "loaded_by");
     kernel.cubin_hash = text_of(record, "cubin_hash");
     for (const char* key : {"cubin", "ptx"}) {
-      if (const auto file = find<std::string_view>(record, key)) kernel.saved_code.push_back(folder_ / *file);
+      if (const auto file = find<std::string_view>(record, key)) kernel.saved_code.push_back(path_of(*file));
     }
     for (const JsonObject source : list_of<JsonObject>(record, "sources")) {
       kernel.sources.push_back(
-          {text_of(source, "name"), folder_ / reader_.need<std::string_view>(source, "file")});
+          {text_of(source, "name"), path_of(reader_.need<std::string_view>(source, "file"))});
     }
   }
 
@@ -149,6 +154,7 @@ class KernelReader {
 
   log::LogReader reader_;
   std::filesystem::path folder_;
+  bool is_capture_;
   std::vector<LoggedKernel> kernels_;
   std::map<std::string, Process> processes_;
   std::map<std::string, std::size_t> by_identity_;
@@ -157,8 +163,9 @@ class KernelReader {
 
 }  // namespace
 
-std::vector<LoggedKernel> read_logged_kernels(const std::string& log, const std::filesystem::path& folder) {
-  return KernelReader(log, folder).read_all();
+std::vector<LoggedKernel> read_logged_kernels(const std::string& log, const std::filesystem::path& folder,
+                                              bool is_capture) {
+  return KernelReader(log, folder, is_capture).read_all();
 }
 
 }  // namespace kspy::analyze

@@ -49,7 +49,9 @@ struct LoggedKernel {
   std::uint64_t launches = 0;
 };
 
-// In order of first use. Launches stand in for kernel records that the log lacks.
-std::vector<LoggedKernel> read_logged_kernels(const std::string& log, const std::filesystem::path& folder);
+// In order of first use. Launches stand in for kernel records that the log lacks. A capture leads to no file
+// outside its folder.
+std::vector<LoggedKernel> read_logged_kernels(const std::string& log, const std::filesystem::path& folder,
+                                              bool is_capture);
 
 }  // namespace kspy::analyze

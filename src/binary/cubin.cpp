@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string>
 
 #include "binary/extent.h"
@@ -118,6 +119,29 @@ std::uint32_t Cubin::symbol_of(std::string_view kernel) const {
 
 Elf64_Sym Cubin::symbol(std::uint64_t index) const {
   return read<Elf64_Sym>(section(".symtab"), index * sizeof(Elf64_Sym), "a symbol");
+}
+
+std::vector<std::string_view> Cubin::variables() const {
+  std::set<std::pair<std::uint32_t, std::uint64_t>> relocated;  // A section's index, and an offset in it.
+  for (const auto& [name, header] : sections_) {
+    const bool is_of_data =
+        name.find(".nv.global") != std::string_view::npos || name.ends_with(".nv.constant3");
+    if (!is_of_data || (header.sh_type != SHT_REL && header.sh_type != SHT_RELA)) continue;
+    const Bytes table = contents(header);
+    const std::size_t step = header.sh_type == SHT_REL ? sizeof(Elf64_Rel) : sizeof(Elf64_Rela);
+    for (std::size_t at = 0; at + step <= table.size(); at += step)
+      relocated.emplace(header.sh_info, read<std::uint64_t>(table, at, "a relocation"));
+  }
+  std::vector<std::string_view> names;
+  NameTable name_table(section(".strtab"), bytes_.size());
+  for (std::size_t index = 0; index < section(".symtab").size() / sizeof(Elf64_Sym); ++index) {
+    const Elf64_Sym entry = symbol(index);
+    if (ELF64_ST_TYPE(entry.st_info) != STT_OBJECT || entry.st_size == 0) continue;
+    const bool has_address = relocated.lower_bound({entry.st_shndx, entry.st_value}) !=
+                             relocated.lower_bound({entry.st_shndx, entry.st_value + entry.st_size});
+    if (!has_address) names.push_back(name_table.at(entry.st_name));
+  }
+  return names;
 }
 
 std::vector<std::string_view> Cubin::kept_ptx() const {

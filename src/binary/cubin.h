@@ -43,6 +43,9 @@ class Cubin {
   // Whether it holds the device runtime's code for launching kernels or graphs from the GPU.
   bool launches_from_device() const { return launches_from_device_; }
 
+  // Its __device__ and __constant__ variables, but for those that the loader fills with addresses.
+  std::vector<std::string_view> variables() const;
+
   // Empty if there is no such section.
   Bytes section(std::string_view name) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <set>
 #include <unordered_map>
 
 #include "binary/ptx_statements.h"
@@ -109,6 +110,25 @@ std::string extract_ptx(std::string_view ptx, std::string_view kernel) {
   if (!strings.empty()) code += "\n\t.section\t.debug_str\n\t{" + strings + "\n\t}";
   if (is_debug) code += kEmptyDwarf;
   return plain_ptx(code + '\n');
+}
+
+std::vector<std::string_view> ptx_variables(std::string_view ptx) {
+  const std::vector<PtxStatement> statements = read_ptx_statements(ptx);
+  std::set<std::string_view> defined;
+  for (const PtxStatement& statement : statements)
+    defined.insert(statement.defines.begin(), statement.defines.end());
+  std::vector<std::string_view> names;
+  for (const PtxStatement& statement : statements) {
+    PtxTokens tokens(statement.text);
+    std::string_view space = tokens.next();
+    if (space == ".visible" || space == ".weak" || space == ".common") space = tokens.next();
+    const bool has_address = std::ranges::any_of(statement.uses, [&](std::string_view name) {
+      return defined.contains(name) && std::ranges::count(statement.defines, name) == 0;
+    });
+    if ((space == ".global" || space == ".const") && !has_address)
+      names.insert(names.end(), statement.defines.begin(), statement.defines.end());
+  }
+  return names;
 }
 
 }  // namespace kspy::binary

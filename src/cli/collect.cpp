@@ -22,7 +22,7 @@ Command add_collect(CLI::App& app) {
   add_trace_options(*parser, arguments->options);
   parser->add_flag("--keep-existing", arguments->keep_existing);
   return {parser, [=] {
-            check_trace_options(arguments->options);
+            arguments->options.settle();
             if (arguments->keep_existing) arguments->options.force = false;
             collect::collect_preloaded(arguments->options);
             return 0;

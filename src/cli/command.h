@@ -24,6 +24,7 @@ Command add_kernels(CLI::App& app);
 Command add_show(CLI::App& app);
 Command add_debug(CLI::App& app);
 Command add_diff(CLI::App& app);
+Command add_replay(CLI::App& app);
 Command add_doctor(CLI::App& app);
 
 }  // namespace kspy::cli

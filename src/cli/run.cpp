@@ -27,7 +27,7 @@ Examples:
   kspy run --sync --check-finite -o log.jsonl python train.py
   kspy run --last 1000 -o crash.jsonl python train.py)");
   const auto run = [=] {
-    check_trace_options(*options);
+    options->settle();
     if (command->empty())
       throw std::invalid_argument("run needs a program to trace, as in: kspy run python train.py");
     try {

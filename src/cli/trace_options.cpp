@@ -180,6 +180,23 @@ void add_data_options(CLI::App& parser, collect::TraceOptions& options) {
       ->group(group);
 }
 
+void add_capture_options(CLI::App& parser, collect::TraceOptions& options) {
+  const std::string group = "Dataflow and replay. The last three wait for the GPU";
+  parser.add_flag("--memory", options.memory, "Record copies, memsets and allocations too")->group(group);
+  parser
+      .add_flag("--hash", options.hash,
+                "Record what each launch wrote, as hashes, for kspy diff and kspy export")
+      ->group(group);
+  parser.add_option("--capture", options.capture, "Save all that kspy replay needs, the log included")
+      ->type_name("DIR")
+      ->group(group);
+  add_parsed(
+      parser, "--max-capture", [&options](const std::string& text) { options.max_capture = byte_size(text); },
+      "The most of a process's GPU memory to hold or save (default 20GB)")
+      ->type_name("SIZE")
+      ->group(group);
+}
+
 void add_code_options(CLI::App& parser, collect::TraceOptions& options) {
   const std::string group = "Code, for kspy show";
   parser.add_option("--code", options.code, "Save the cubin, PTX and source of the recorded kernels")
@@ -203,14 +220,9 @@ void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
   add_filter_options(parser, options);
   add_data_options(parser, options);
   add_code_options(parser, options);
+  add_capture_options(parser, options);
   for (CLI::Option* option : parser.get_options()) {
     if (option != parser.get_help_ptr()) option->envname(variable_for(option->get_lnames().front()));
-  }
-}
-
-void check_trace_options(const collect::TraceOptions& options) {
-  if (options.kill && !options.count && options.seq.end == UINT64_MAX) {
-    throw std::invalid_argument("--kill needs --count or --seq A:B, to know which launch is the last");
   }
 }
 

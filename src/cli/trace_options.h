@@ -13,7 +13,4 @@ void add_trace_options(CLI::App& parser, collect::TraceOptions& options);
 // The few of them that `kspy debug` has.
 void add_debug_selection(CLI::App& parser, collect::TraceOptions& options);
 
-// Throws if they contradict each other.
-void check_trace_options(const collect::TraceOptions& options);
-
 }  // namespace kspy::cli

@@ -24,6 +24,20 @@ const Buffer* BufferMap::Level::find(std::uint64_t address) const {
   return address < range.end ? &range.buffer : nullptr;
 }
 
+std::uint64_t BufferMap::Level::boundary_after(std::uint64_t address) const {
+  const auto above = ranges_.upper_bound(address);
+  if (above != ranges_.begin() && address < std::prev(above)->second.end) return std::prev(above)->second.end;
+  return above != ranges_.end() ? above->first : UINT64_MAX;
+}
+
+std::vector<Buffer> BufferMap::Level::live() const {
+  std::vector<Buffer> buffers;
+  for (const auto& [begin, range] : ranges_) {
+    if (!range.buffer.is_freed) buffers.push_back(range.buffer);
+  }
+  return buffers;
+}
+
 void BufferMap::Level::clear(std::uint64_t begin, std::uint64_t end) {
   auto range = ranges_.upper_bound(begin);
   if (range != ranges_.begin() && std::prev(range)->second.end > begin) --range;
@@ -85,10 +99,21 @@ void BufferMap::apply(const wire::MemoryEvent& event) {
   lowest_ = std::min(lowest_, event.address);
   highest_ = std::max(highest_, end);
   const bool is_tensor = event.change == kTensorAllocated;
-  const Buffer buffer{++(event.change == kHostAllocated ? last_host_id_ : last_device_id_), event.address,
-                      event.size, is_tensor};
+  const Buffer buffer{++(event.change == kHostAllocated ? last_host_id_ : last_device_id_),
+                      event.address,
+                      event.size,
+                      is_tensor,
+                      false,
+                      event.change == kGraphAllocated};
   if (!is_tensor) tensors_.clear(event.address, end);
   (is_tensor ? tensors_ : allocations_).add(buffer, event.context);
+}
+
+const Buffer* BufferMap::subject_of(const wire::MemoryEvent& event) const {
+  const bool is_tensor = event.change == wire::MemoryChange::kTensorAllocated ||
+                         event.change == wire::MemoryChange::kTensorFreed;
+  const Buffer* buffer = (is_tensor ? tensors_ : allocations_).find(event.address);
+  return buffer != nullptr && !buffer->is_freed && buffer->address == event.address ? buffer : nullptr;
 }
 
 const Buffer* BufferMap::look_up(std::uint64_t address) const {

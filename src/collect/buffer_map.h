@@ -1,14 +1,20 @@
 // Which buffer an address is in: a framework's tensor if one is known there, else the driver's allocation.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "log/text.h"
 #include "wire/events.h"
 
 namespace kspy::collect {
+
+// Pinned memory is counted apart, because data loaders pin it on a thread whose timing varies from run to
+// run.
+constexpr std::uint64_t kHostIdsFrom = 1'000'000'000'000;
 
 struct Buffer {
   std::uint64_t id = 0;
@@ -16,6 +22,9 @@ struct Buffer {
   std::uint64_t size = 0;
   bool is_tensor = false;
   bool is_freed = false;
+  bool is_graph_owned = false;
+
+  bool is_host() const { return id > kHostIdsFrom; }
 
   // The `buffer` field of a pointer into it.
   void write(log::Text& text, std::uint64_t pointer) const;
@@ -31,11 +40,21 @@ class BufferMap {
     return address >= lowest_ && address < highest_ ? look_up(address) : nullptr;
   }
 
+  // The next address at which find() may give another answer.
+  std::uint64_t boundary_after(std::uint64_t address) const {
+    return std::min(tensors_.boundary_after(address), allocations_.boundary_after(address));
+  }
+  std::vector<Buffer> live_allocations() const { return allocations_.live(); }
+  // The one that the event is about, if it is live.
+  const Buffer* subject_of(const wire::MemoryEvent& event) const;
+
  private:
   // Ranges that do not overlap. A freed buffer keeps what has not been reused of its own.
   class Level {
    public:
     const Buffer* find(std::uint64_t address) const;
+    std::uint64_t boundary_after(std::uint64_t address) const;
+    std::vector<Buffer> live() const;
     void add(const Buffer& buffer, std::uint64_t context);
     void clear(std::uint64_t begin, std::uint64_t end);
     void free(std::uint64_t begin, std::uint64_t end);
@@ -62,8 +81,7 @@ class BufferMap {
   std::uint64_t lowest_ = UINT64_MAX;
   std::uint64_t highest_ = 0;
   std::uint64_t last_device_id_ = 0;
-  // Counted apart, because data loaders pin memory on a thread whose timing varies from run to run.
-  std::uint64_t last_host_id_ = 1'000'000'000'000;
+  std::uint64_t last_host_id_ = kHostIdsFrom;
 };
 
 }  // namespace kspy::collect

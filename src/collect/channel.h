@@ -5,7 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "wire/events.h"
+#include "wire/watch.h"
 
 namespace kspy::collect {
 
@@ -16,10 +16,10 @@ class Channel {
 
   virtual void reply(std::uint32_t /*request*/, std::optional<wire::Bytes> /*answer*/) {}
 
-  // Replies with an order to read at most wire::kBulkBytes, and returns its CUresult. Nothing if the thread
-  // has gone.
-  virtual std::optional<std::int32_t> read(std::uint32_t /*request*/, std::uint64_t /*address*/,
-                                           std::span<std::byte> /*destination*/) {
+  // Replies with an order and its details, takes at most wire::kBulkBytes in answer, and returns the
+  // CUresult. Nothing if the thread has gone.
+  virtual std::optional<std::int32_t> command(std::uint32_t /*request*/, const wire::Order& /*order*/,
+                                              wire::Bytes /*details*/, std::span<std::byte> /*answer*/) {
     return std::nullopt;
   }
 };

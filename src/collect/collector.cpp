@@ -61,8 +61,11 @@ Collector::Collector(TraceOptions options, SinkSet& sinks, wire::Fd listener, Su
   beacon_ = new (page) wire::Beacon{{},
                                     best_tick_source(),
                                     supervision_.supervisor,
-                                    options_.sync || options_.reads_data(),
+                                    options_.sync || options_.reads_data() || options_.hash,
                                     options_.reads_data(),
+                                    options_.memory,
+                                    !options_.capture.empty(),
+                                    options_.hash,
                                     options_.instrumentation()};
   beacon_->light();
 }

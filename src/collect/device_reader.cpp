@@ -8,6 +8,7 @@
 namespace kspy::collect {
 namespace {
 
+constexpr std::size_t kMaxDetailBytes = wire::kMaxReplyBytes - sizeof(wire::Order);
 constexpr const char* kTooLarge = "it is larger than 2 GiB";
 
 std::uint64_t checked_product(std::uint64_t left, std::uint64_t right) {
@@ -58,14 +59,68 @@ std::string describe_failure(std::int32_t status) {
   return "the driver answered " + status_name(wire::Api::kCuLaunchKernel, static_cast<std::uint16_t>(status));
 }
 
+void DeviceReader::command(const wire::Order& order, wire::Bytes details, std::span<std::byte> answer) {
+  const std::optional<std::int32_t> status = channel_.command(request_++, order, details, answer);
+  if (!status) throw CannotRead("the process ended");
+  if (*status != 0) throw CannotRead(describe_failure(*status));
+}
+
+std::vector<std::vector<std::uint64_t>> DeviceReader::hash_pages(std::span<const wire::Range> ranges) {
+  std::vector<std::vector<std::uint64_t>> hashes;
+  while (hashes.size() < ranges.size()) {
+    const std::span<const wire::Range> rest = ranges.subspan(hashes.size());
+    std::size_t count = 0;
+    std::size_t words = 0;
+    for (; count < std::min(rest.size(), kMaxDetailBytes / sizeof(wire::Range)); ++count) {
+      const std::size_t more = 1 + wire::pages_in(rest[count].size);
+      if (words + more > wire::kBulkBytes / sizeof(std::uint64_t)) break;
+      words += more;
+    }
+    std::vector<std::uint64_t> answer(words);
+    command({wire::Action::kHash}, std::as_bytes(rest.first(count)),
+            std::as_writable_bytes(std::span(answer)));
+    const std::uint64_t* next = answer.data();
+    for (const wire::Range& range : rest.first(count)) {
+      const bool is_readable = *next++ != 0;
+      hashes.emplace_back(next, next + (is_readable ? wire::pages_in(range.size) : 0));
+      next += wire::pages_in(range.size);
+    }
+  }
+  return hashes;
+}
+
+wire::FunctionAttributes DeviceReader::attributes_of(std::uint64_t function) {
+  wire::FunctionAttributes attributes{};
+  command({wire::Action::kInspect, function}, {}, std::as_writable_bytes(std::span(attributes)));
+  return attributes;
+}
+
+std::vector<wire::Range> DeviceReader::find_variables(std::uint64_t function,
+                                                      std::span<const std::string> names) {
+  constexpr std::size_t kAttributeRanges = sizeof(wire::FunctionAttributes) / sizeof(wire::Range);
+  std::vector<wire::Range> places;
+  while (places.size() < names.size()) {
+    std::string listed;
+    std::vector<wire::Range> answer(kAttributeRanges);
+    for (const std::string& name : names.subspan(places.size())) {
+      if (listed.size() + name.size() >= kMaxDetailBytes) break;
+      listed.append(name).push_back('\0');
+      answer.emplace_back();
+    }
+    if (listed.empty()) throw CannotRead("a variable's name is too long");
+    command({wire::Action::kInspect, function}, std::as_bytes(std::span(listed)),
+            std::as_writable_bytes(std::span(answer)));
+    places.insert(places.end(), answer.begin() + kAttributeRanges, answer.end());
+  }
+  return places;
+}
+
 std::vector<std::byte> DeviceReader::read(std::uint64_t address, std::uint64_t size) {
   if (size > kMaxReadBytes) throw CannotRead(kTooLarge);
   std::vector<std::byte> bytes(size);
   for (std::uint64_t done = 0; done < size; done += wire::kBulkBytes) {
-    const auto status = channel_.read(
-        request_++, address + done, std::span(bytes).subspan(done, std::min(size - done, wire::kBulkBytes)));
-    if (!status) throw CannotRead("the process ended");
-    if (*status != 0) throw CannotRead(describe_failure(*status));
+    const auto piece = std::span(bytes).subspan(done, std::min(size - done, wire::kBulkBytes));
+    command({wire::Action::kRead, address + done, piece.size()}, {}, piece);
   }
   return bytes;
 }

@@ -33,9 +33,17 @@ class DeviceReader {
   // Dense and row-major, whatever its strides.
   decode::Array read(const Operand& operand);
 
+  // For each range the hashes of its pages, or none if the thread's GPU cannot read it.
+  std::vector<std::vector<std::uint64_t>> hash_pages(std::span<const wire::Range> ranges);
+  wire::FunctionAttributes attributes_of(std::uint64_t function);
+  // In the function's module. One that is not found has no size.
+  std::vector<wire::Range> find_variables(std::uint64_t function, std::span<const std::string> names);
+
   void conclude(wire::Action action) { channel_.reply(request_, wire::bytes_of(wire::Order{action})); }
 
  private:
+  void command(const wire::Order& order, wire::Bytes details, std::span<std::byte> answer);
+
   Channel& channel_;
   std::uint32_t request_;
 };

@@ -11,6 +11,7 @@ bool replace_contents(std::span<GraphNode> nodes, std::vector<GraphNode>& replac
   if (!std::ranges::equal(nodes, replacements, {}, &GraphNode::kind, &GraphNode::kind)) return false;
   for (std::size_t index = 0; index < nodes.size(); ++index) {
     nodes[index].launch = std::move(replacements[index].launch);
+    nodes[index].transfer = replacements[index].transfer;
   }
   return true;
 }
@@ -35,7 +36,6 @@ bool change(Graph& graph, const wire::GraphEvent& event, std::vector<GraphNode>&
   }
   const auto node = std::ranges::find(graph.nodes, event.node, &GraphNode::handle);
   if (event.change != wire::GraphChange::kUpdated) {
-    // Copies and memsets can be disabled too, and are not listed.
     if (node != graph.nodes.end()) node->is_enabled = event.change == wire::GraphChange::kEnabled;
     return true;
   }
@@ -44,6 +44,7 @@ bool change(Graph& graph, const wire::GraphEvent& event, std::vector<GraphNode>&
     return std::ranges::count(graph.nodes, wire::NodeKind::kConditional, &GraphNode::kind) > 0;
   }
   if (node->kind == wire::NodeKind::kKernel) return replace_params(*node, staged);
+  if (node->kind != wire::NodeKind::kChild) return replace_contents({node, 1}, staged);
   const auto child_end = std::find_if(node + 1, graph.nodes.end(),
                                       [&](const GraphNode& next) { return next.depth <= node->depth; });
   return replace_contents({node + 1, child_end}, staged);

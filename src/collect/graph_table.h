@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collect/kernel.h"
+#include "collect/memory_records.h"
 
 namespace kspy::collect {
 
@@ -15,6 +16,7 @@ struct GraphNode {
   wire::NodeKind kind = wire::NodeKind::kUnreadable;
   bool is_enabled = true;
   HeldLaunch launch;  // If it is a kernel.
+  BoundTransfer transfer = {};
 };
 
 struct Graph {

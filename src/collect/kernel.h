@@ -32,6 +32,7 @@ struct Kernel : std::enable_shared_from_this<Kernel> {
   bool may_launch_from_device = false;
   std::uint64_t* label_count = nullptr;
   std::vector<binary::Param> params;
+  std::uint64_t handle = 0;
   std::uint32_t image = wire::kUnknownImage;
   std::uint32_t architecture = 0;
   mutable KernelRecord record;
@@ -43,6 +44,7 @@ enum class Inputs : std::uint8_t { kUnknown, kClean, kBad };
 // What watching a launch has shown.
 struct Observation {
   PointerData data;
+  std::string writes_json;
   std::string skipped;      // Why something that was asked for is missing.
   std::uint16_t fault = 0;  // The error with which the wait after it ended.
   std::uint64_t wrote_nonfinite = 0;
@@ -72,6 +74,9 @@ struct Launch {
   bool has_arguments() const {
     return event.arguments == wire::Arguments::kCopied && kernel->arguments &&
            kernel->arguments->param_bytes() == params.size();
+  }
+  std::uint64_t pointer(const Binding& binding) const {
+    return decode::load<std::uint64_t>(&params[binding.offset]);
   }
   decode::Arguments arguments() const { return {params.data(), event.shape.grid}; }
 };

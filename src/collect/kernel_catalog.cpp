@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "binary/ptx_module.h"
 #include "decode/arguments.h"
 #include "log/diagnostics.h"
 
@@ -132,6 +133,23 @@ void KernelCatalog::describe(Kernel& kernel, const KernelDefinition& definition)
   kernel.may_launch_from_device = cubin != nullptr && cubin->launches_from_device();
 }
 
+std::vector<std::string> KernelCatalog::variables_of(const Kernel& kernel) {
+  std::vector<std::string> names = or_nothing([&] {
+    binary::Image& image = images_.open(kernel.image);
+    const binary::Cubin* cubin = image.cubin_with(kernel.name.mangled, kernel.architecture);
+    const std::vector<std::string_view> found =
+        cubin != nullptr ? cubin->variables()
+                         : binary::ptx_variables(binary::as_text(image.code_with(
+                               binary::CodeKind::kPtx, kernel.name.mangled, kernel.architecture)));
+    return std::vector<std::string>(found.begin(), found.end());
+  });
+  // The compiler's own, such as string literals, never change.
+  std::erase_if(names, [](const std::string& name) {
+    return name.empty() || name[0] == '$' || name[0] == '.' || name.starts_with("__unnamed");
+  });
+  return names;
+}
+
 std::optional<LayoutCheck> KernelCatalog::define(KernelDefinition definition, Channel& channel) {
   recall_image(definition);
   const wire::LayoutSource source = definition.event.source;
@@ -141,6 +159,7 @@ std::optional<LayoutCheck> KernelCatalog::define(KernelDefinition definition, Ch
                                 : "the kernel's first launch had not reached the driver";
   const std::shared_ptr<Kernel> kernel = make_kernel(binary::KernelName(definition.symbol), error);
   kernel->params = definition.params;
+  kernel->handle = definition.event.handle;
   kernel->image = definition.event.image;
   kernel->architecture = definition.event.architecture;
   if (error.empty() && kernel->is_selected) describe(*kernel, definition);

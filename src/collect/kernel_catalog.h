@@ -45,6 +45,9 @@ class KernelCatalog {
   // Answers on `channel` if the process is waiting for the layout.
   std::optional<LayoutCheck> define(KernelDefinition definition, Channel& channel);
 
+  // The names of the variables in its module, as far as its image gives them.
+  std::vector<std::string> variables_of(const Kernel& kernel);
+
   // A stand-in with no name if the id is unknown.
   const Kernel& find(std::uint32_t id) const {
     const auto found = kernels_.find(id);

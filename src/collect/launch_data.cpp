@@ -132,7 +132,7 @@ void LaunchData::complete(DeviceReader* device, const DataReport& report, Observ
     const bool changed = after && after->bytes != region.before.bytes;
     if (options_.shows_pointer_data()) {
       const std::string json = describe(region, after ? &*after : nullptr, changed, report);
-      for (const std::uint32_t offset : region.offsets) observation.data[offset] = json;
+      for (const std::uint32_t offset : region.offsets) observation.data[offset] += json;
     }
     if (!options_.checks_data()) continue;
     if (!region.is_typed && observation.skipped.empty())

@@ -37,6 +37,8 @@ class LaunchFilter {
   bool has_counted_all() const { return options_.count && selected_ >= *options_.count; }
   bool is_past_range() const { return next_seq_ >= options_.seq.end; }
 
+  bool is_over() const { return has_counted_all() || is_past_range(); }
+
   // False if none of the next few launches can be selected, whatever their names.
   bool may_select_soon() const {
     constexpr std::uint64_t kFew = 16;

@@ -20,4 +20,20 @@ SeqRange SeqRange::parse(std::string_view text) {
   return range;
 }
 
+void TraceOptions::settle() {
+  if (kill && !count && seq.end == UINT64_MAX)
+    throw std::invalid_argument("--kill needs --count or --seq A:B, to know which launch is the last");
+  if (last > 0 && (memory || !capture.empty()))
+    throw std::invalid_argument("--last keeps only launches, so it does not go with --memory or --capture");
+  if (capture.empty()) return;
+  if (!output.empty() || !code.empty())
+    throw std::invalid_argument(
+        "a capture holds its own log and code, so --capture does not go with -o or --code");
+  // A per cent sign in the folder's name is no placeholder.
+  for (const char c : capture) output.append(c == '%' ? 2 : 1, c);
+  output += "/log.jsonl";
+  code = capture + "/code";
+  memory = hash = true;
+}
+
 }  // namespace kspy::collect

@@ -54,9 +54,17 @@ struct TraceOptions {
   bool check_infinities = false;
   bool check_layouts = false;
 
+  bool memory = false;
+  bool hash = false;
+  std::string capture;  // It sets `output`, `code`, `memory` and `hash`.
+  std::uint64_t max_capture = 20'000'000'000;
+
   std::string code;
   bool lineinfo = false;
   std::string debug_sources;  // Under kspy debug, the folder in which the debugger looks for them.
+
+  // Sets what --capture implies. Throws std::invalid_argument if the options contradict each other.
+  void settle();
 
   bool is_debugged() const { return !debug_sources.empty(); }
   wire::Instrumentation instrumentation() const {

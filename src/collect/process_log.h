@@ -38,6 +38,8 @@ class ProcessLog {
   // Takes every launch, selected or not.
   void add(const Launch& launch);
   void add_lost() { ++counts_.lost; }
+  // Writes its record, unless that has been done.
+  void introduce(const Kernel& kernel);
   void add_pending(const Launch& launch);
 
   // A record with the fields that all have, for the caller to complete and add.
@@ -57,7 +59,6 @@ class ProcessLog {
   void end(Ending ending, std::int64_t time_us);
 
  private:
-  void introduce(const Kernel& kernel);
   void write(const Launch& launch);
   void write_held();
 

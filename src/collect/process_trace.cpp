@@ -20,8 +20,14 @@ ProcessTrace::ProcessTrace(const ProcessInfo& process, const TraceOptions& optio
       filter_(options),
       log_(process, options, destination.sink, clock.now_us()),
       kernel_recorder_(kernels_, destination),
+      memory_log_(options, log_, filter_, clock),
+      memory_(options, process.id, log_, clock, buffers_, kernels_,
+              [this](const Launch& launch) {
+                prepare_record(launch);
+                log_.introduce(*launch.kernel);
+              }),
       watcher_(options, process.pid, DataReport(options, destination.stores.values, *destination.sink),
-               filter_, log_),
+               filter_, log_, memory_),
       open_calls_(log_, [this](const Launch& launch) { watcher_.deliver(launch); }) {
   if (options.paused) log_.add(log_.start_record("pause", clock_.now_us()).set("seq", 0));
 }
@@ -39,6 +45,7 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case wire::EventKind::kImageBytes:
     case wire::EventKind::kImageGone: return kernels_.images().apply(event.kind, bytes);
     case wire::EventKind::kGemm: return on_gemm(bytes);
+    case wire::EventKind::kTransfer: return on_transfer(bytes);
     case wire::EventKind::kSteer: return on_steer(bytes);
     // These fit the smallest slot.
     case wire::EventKind::kCompilation:
@@ -46,7 +53,9 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case wire::EventKind::kReturn: return open_calls_.finish(wire::take<wire::ReturnEvent>(bytes).value());
     case wire::EventKind::kGraph: return on_graph(wire::take<wire::GraphEvent>(bytes).value());
     case wire::EventKind::kDriver: return on_driver(wire::take<wire::DriverEvent>(bytes).value());
-    case wire::EventKind::kMemory: return buffers_.apply(wire::take<wire::MemoryEvent>(bytes).value());
+    case wire::EventKind::kMemory: return on_memory(wire::take<wire::MemoryEvent>(bytes).value());
+    case wire::EventKind::kTexture:
+      return memory_.obstacles().add_texture(wire::take<std::uint64_t>(bytes).value());
     case wire::EventKind::kWatch: return on_watch(wire::take<wire::WatchEvent>(bytes).value());
     case wire::EventKind::kPart:
       if (parts_.size() < wire::kMaxMessageBytes) parts_.insert(parts_.end(), bytes.begin(), bytes.end());
@@ -79,14 +88,30 @@ void ProcessTrace::bind(Launch& launch) {
   launch.bindings = bindings_;
 }
 
+void ProcessTrace::prepare_record(const Launch& launch) {
+  if (launch.kernel->record.id == 0)
+    kernel_recorder_.prepare(*launch.kernel, log_.start_record("kernel", launch.time_us));
+}
+
+void ProcessTrace::on_memory(const wire::MemoryEvent& event) {
+  memory_log_.apply(event, buffers_);
+  if (event.change == wire::MemoryChange::kContextGone) memory_.forget_variables();
+}
+
+void ProcessTrace::on_transfer(wire::Bytes bytes) {
+  const auto event = wire::take<wire::TransferEvent>(bytes);
+  if (!event) return;
+  watched_transfer_ = {event->transfer, buffers_};
+  memory_log_.add(watched_transfer_, event->call);
+}
+
 void ProcessTrace::submit(Launch& launch, const wire::Event& event) {
   if (launch.kernel->may_launch_from_device && !mentioned_.contains("device_launch")) {
     add_blind_spot(
         "device_launch",
         "kernels marked may_launch_from_device can launch others from the GPU, which the host cannot see");
   }
-  if (launch.is_selected && launch.kernel->record.id == 0)
-    kernel_recorder_.prepare(*launch.kernel, log_.start_record("kernel", launch.time_us));
+  if (launch.is_selected) prepare_record(launch);
   if (event.state == wire::SlotState::kDetached) return open_calls_.add(event.position, launch);
   launch.status = event.state == wire::SlotState::kDone ? event.status : wire::kStatusUnfinished;
   watcher_.deliver(launch);
@@ -121,6 +146,7 @@ void ProcessTrace::on_replay(const wire::Event& event) {
   wire::Bytes bytes = event.payload;
   const wire::ReplayEvent replay = wire::take<wire::ReplayEvent>(bytes).value();
   const std::int64_t time_us = clock_.to_unix_us(replay.call.ticks);
+  if (options_.hash) replayed_by_thread_[replay.call.tid] = replay.graph;
   Graph* graph = graphs_.find(replay.graph);
   if (graph == nullptr || graph->is_stale) {
     const bool was_refused = event.state == wire::SlotState::kDone && event.status != 0;
@@ -131,7 +157,11 @@ void ProcessTrace::on_replay(const wire::Event& event) {
   GraphPlace place{graph->id, 0, replay.call.capturing == 0 ? graph->replays++ : graph->replays};
   ReplayedGemms gemms;
   for (const GraphNode& node : graph->nodes) {
-    if (node.kind == wire::NodeKind::kChild) continue;
+    if (node.kind == wire::NodeKind::kTransfer && node.is_enabled)
+      memory_log_.add(node.transfer, replay.call, place);
+    if (node.kind == wire::NodeKind::kChild || node.kind == wire::NodeKind::kTransfer ||
+        node.kind == wire::NodeKind::kForeign)
+      continue;
     if (node.kind == wire::NodeKind::kKernel && node.is_enabled) {
       Launch launch = node.launch.get();
       launch.event.call = replay.call;
@@ -189,6 +219,8 @@ void ProcessTrace::on_graph_node(wire::Bytes bytes) {
       node.kind = wire::NodeKind::kUnreadable;
     }
   }
+  if (event.kind == wire::NodeKind::kTransfer)
+    node.transfer = {wire::take<wire::Transfer>(bytes).value_or(wire::Transfer()), buffers_};
   graphs_.stage(event.graph, std::move(node));
 }
 
@@ -210,11 +242,17 @@ void ProcessTrace::on_gemm(wire::Bytes bytes) {
 void ProcessTrace::on_watch(const wire::WatchEvent& event) {
   if (event.position == wire::kWatchedGemm)
     return watcher_.on_gemm(event, gemm_by_thread_[event.tid], channel_);
+  if (event.position == wire::kWatchedTransfer) {
+    if (event.moment == wire::Moment::kBegin) watched_transfer_ = {};
+    return watcher_.on_transfer(event, watched_transfer_, channel_);
+  }
   const std::span<HeldLaunch> launches = open_calls_.find(event.position);
   if (options_.is_debugged() && event.moment == wire::Moment::kBegin &&
       stop_debugger(launches, event.request))
     return;
-  watcher_.on_launch(event, launches, channel_);
+  const bool is_replay = options_.hash && !launches.empty() && launches.front().get().graph.id != 0;
+  watcher_.on_launch(event, launches, is_replay ? graphs_.find(replayed_by_thread_[event.tid]) : nullptr,
+                     channel_);
 }
 
 bool ProcessTrace::stop_debugger(std::span<const HeldLaunch> launches, std::uint32_t request) {

@@ -11,6 +11,7 @@
 #include "collect/kernel_catalog.h"
 #include "collect/kernel_record.h"
 #include "collect/launch_filter.h"
+#include "collect/memory_log.h"
 #include "collect/mirrors.h"
 #include "collect/open_calls.h"
 #include "collect/process_log.h"
@@ -58,6 +59,9 @@ class ProcessTrace final : public wire::EventHandler {
   void bind(Launch& launch);
   void bind_node(Launch& launch, GraphNode& node);
   std::shared_ptr<Gemm> replayed_gemm(const std::shared_ptr<Gemm>& captured, ReplayedGemms& gemms);
+  void prepare_record(const Launch& launch);
+  void on_memory(const wire::MemoryEvent& event);
+  void on_transfer(wire::Bytes bytes);
   void submit(Launch& launch, const wire::Event& event);
   void on_launch(const wire::Event& event);
   void on_replay(const wire::Event& event);
@@ -80,13 +84,18 @@ class ProcessTrace final : public wire::EventHandler {
   LaunchFilter filter_;
   ProcessLog log_;
   KernelRecorder kernel_recorder_;
+  BufferMap buffers_;
+  MemoryLog memory_log_;
+  MemoryTracker memory_;
   Watcher watcher_;
   OpenCalls open_calls_;
   Mirrors mirrors_;
-  BufferMap buffers_;
   CapturedLaunches captured_;
   std::vector<Binding> bindings_;  // Of the launch at hand.
   std::unordered_map<std::uint32_t, std::shared_ptr<Gemm>> gemm_by_thread_;
+  std::unordered_map<std::uint32_t, std::uint64_t>
+      replayed_by_thread_;  // Under --hash, the graph of its last replay.
+  BoundTransfer watched_transfer_;
   std::uint64_t last_gemm_id_ = 0;
   std::set<std::string, std::less<>> mentioned_;
   std::vector<std::byte> parts_;

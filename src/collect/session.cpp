@@ -54,12 +54,14 @@ Session::Session(Setting setting, ProcessInfo process, pid_t pid, wire::Fd ring_
   trace_.emplace(process_, setting_.options, destination, clock_, static_cast<Channel&>(*this));
 }
 
-std::optional<std::int32_t> Session::read(std::uint32_t request, std::uint64_t address,
-                                          std::span<std::byte> destination) {
-  ring_.reply(request, wire::bytes_of(wire::Order{wire::Action::kRead, address, destination.size()}));
+std::optional<std::int32_t> Session::command(std::uint32_t request, const wire::Order& order,
+                                             wire::Bytes details, std::span<std::byte> answer) {
+  std::vector<std::byte> message(wire::bytes_of(order).begin(), wire::bytes_of(order).end());
+  message.insert(message.end(), details.begin(), details.end());
+  ring_.reply(request, message);
   while (!is_gone() && stop_ == Stop::kNo && !has_exited()) {
     if (const std::optional<std::int32_t> status = ring_.await_served(request, 20 * kMillisecond)) {
-      std::memcpy(destination.data(), ring_.bulk(), destination.size());
+      std::memcpy(answer.data(), ring_.bulk(), answer.size());
       return status;
     }
   }

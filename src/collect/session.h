@@ -61,8 +61,8 @@ class Session final : private Channel {
   void reply(std::uint32_t request, std::optional<wire::Bytes> answer) override {
     ring_.reply(request, answer);
   }
-  std::optional<std::int32_t> read(std::uint32_t request, std::uint64_t address,
-                                   std::span<std::byte> destination) override;
+  std::optional<std::int32_t> command(std::uint32_t request, const wire::Order& order, wire::Bytes details,
+                                      std::span<std::byte> answer) override;
   bool is_thread_gone(std::uint32_t tid) const;
   std::uint64_t obey_commands(std::int64_t now);
   void keep_house();

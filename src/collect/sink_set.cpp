@@ -1,5 +1,7 @@
 #include "collect/sink_set.h"
 
+#include <fnmatch.h>
+
 #include <unistd.h>
 
 #include <algorithm>
@@ -28,6 +30,14 @@ void check_can_create(const std::string& path) {
     throw log::system_failure("cannot create a log in " + folder.string());
 }
 
+// Those of the capture that -f has just overwritten.
+void remove_old_memory_files(const std::string& capture) {
+  for (const auto& entry : std::filesystem::directory_iterator(capture)) {
+    const std::string name = entry.path().filename();
+    if (fnmatch("memory-????????????.bin", name.c_str(), 0) == 0) std::filesystem::remove(entry);
+  }
+}
+
 std::shared_ptr<log::ContentStore> open_store(const std::string& folder, log::ContentStore::Limit limit) {
   return folder.empty() ? nullptr : std::make_shared<log::ContentStore>(folder, std::move(limit));
 }
@@ -36,6 +46,7 @@ std::shared_ptr<log::ContentStore> open_store(const std::string& folder, log::Co
 
 SinkSet::SinkSet(const TraceOptions& options)
     : pattern_(options.output),
+      capture_(options.capture),
       has_output_(!options.output.empty()),
       force_(options.force),
       max_size_(options.max_size),
@@ -60,6 +71,7 @@ void SinkSet::prepare() {
   const std::string path = has_output_ ? pattern_.expand(ProcessInfo(getpid(), "", "")) : "kspy.jsonl";
   if (has_output_ && !pattern_.varies_by_process()) {
     open(path, log::IfTaken::kFail, true);
+    if (!capture_.empty()) remove_old_memory_files(capture_);
   } else {
     check_can_create(path);
   }

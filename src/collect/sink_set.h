@@ -43,6 +43,7 @@ class SinkSet {
   std::shared_ptr<log::Sink> open(const std::string& path, log::IfTaken if_taken, bool is_old);
 
   OutputPattern pattern_;
+  std::string capture_;
   bool has_output_;
   bool force_;
   std::uint64_t max_size_;

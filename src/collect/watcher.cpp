@@ -13,12 +13,6 @@ namespace {
 using wire::Action;
 using wire::Moment;
 
-// Its partner on another GPU may be launched by this very thread, once this call returns.
-bool is_collective(const Launch& launch) {
-  const std::string& name = launch.kernel->name.name;
-  return name.starts_with("nccl") || name.find("nvshmem") != std::string::npos;
-}
-
 // The errors that a running kernel can cause, as against a wait that could not be made.
 bool is_fault(std::int32_t status) {
   // CUDA 12.4's header lacks these two.
@@ -39,6 +33,16 @@ std::optional<decode::Array> read_operand(Operand& operand, DeviceReader& device
     operand.data_json = R"(,"skipped":)" + log::quote(error.what());
     return std::nullopt;
   }
+}
+
+bool has_selected(std::span<const HeldLaunch> launches) {
+  return std::ranges::any_of(launches, [](const HeldLaunch& each) { return each.get().is_selected; });
+}
+
+// For a call that is being watched. Any failure ends that.
+Action next_after(const wire::WatchEvent& event) {
+  if (event.status != 0 || event.moment == Moment::kReadyAfter) return Action::kProceed;
+  return event.moment == Moment::kEnd ? Action::kWait : Action::kFollow;
 }
 
 void skip_all(std::span<HeldLaunch> launches, const std::string& reason) {
@@ -77,33 +81,62 @@ void Watcher::note_nonfinite(const Launch& launch) {
   if (is_source) log::say("{}", findings_.nonfinite);
 }
 
-Action Watcher::begin_launch(std::span<HeldLaunch> launches) const {
-  if (launches.empty()) return Action::kProceed;
+Action Watcher::begin_launch(std::span<HeldLaunch> launches) {
+  const Action unselected = memory_.is_capturing() && !filter_.is_over() ? Action::kWait : Action::kProceed;
+  if (launches.empty()) return unselected;
   const Launch first = launches.front().get();
-  const bool is_replay = first.graph.id != 0;
-  if (std::ranges::none_of(launches, [](const HeldLaunch& each) { return each.get().is_selected; })) {
-    const bool is_over = filter_.has_counted_all() || filter_.is_past_range();
-    const bool never = is_over || !first.kernel->is_selected || (options_.gemm_only && !options_.sync);
-    return never ? Action::kNeverAsk : Action::kProceed;
-  }
   if (first.event.call.capturing != 0 || log_.sink().state() != log::SinkState::kOpen)
     return Action::kProceed;
-  if (std::ranges::any_of(launches, [](const HeldLaunch& each) { return is_collective(each.get()); })) {
-    skip_all(launches, "waiting for a collective could hang it");
+  const bool has_collective =
+      std::ranges::any_of(launches, [](const HeldLaunch& each) { return is_collective(each.get()); });
+  if (!has_selected(launches)) {
+    if (unselected == Action::kWait) return has_collective ? Action::kProceed : Action::kWait;
+    const bool is_left_to_product = options_.gemm_only && !options_.sync && !options_.hash;
+    return filter_.is_over() || !first.kernel->is_selected || is_left_to_product ? Action::kNeverAsk
+                                                                                 : Action::kProceed;
+  }
+  if (has_collective) {
+    miss(launches, "waiting for a collective could hang it");
     return Action::kProceed;
   }
+  const bool is_replay = first.graph.id != 0;
   if (is_replay && options_.reads_data())
     skip_all(launches, "data cannot be read between the kernels of a graph");
-  return options_.sync || (!is_replay && !first.gemm) ? Action::kWait : Action::kProceed;
+  return options_.sync || options_.hash || (!is_replay && !first.gemm) ? Action::kWait : Action::kProceed;
 }
 
-void Watcher::after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches,
+void Watcher::miss(std::span<HeldLaunch> launches, const std::string& reason) {
+  skip_all(launches, reason);
+  memory_.miss(launches, reason);
+}
+
+void Watcher::before_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
+                            DeviceReader& device) {
+  const Launch first = launches.front().get();
+  data_.erase(event.tid);
+  if (event.status != 0) {
+    miss(launches, "before it, " + describe_failure(event.status));
+    return note_fault(first, event.status, "came after work that kspy did not watch had failed with");
+  }
+  if (options_.hash) memory_.before(launches, graph, device);
+  if (!options_.reads_pointer_data() || first.graph.id != 0 || first.gemm) return;
+  if (first.has_arguments()) {
+    data_.try_emplace(event.tid, first, options_, device);
+  } else {
+    skip_all(launches, "its arguments are not known");
+  }
+}
+
+void Watcher::after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
                            DeviceReader& device) {
   if (is_fault(event.status)) {
     for (HeldLaunch& launch : launches) launch.observation().fault = static_cast<std::uint16_t>(event.status);
     note_fault(launches.front().get(), event.status, "failed with");
+    memory_.miss(launches, findings_.fault);
   } else if (event.status != 0) {
-    skip_all(launches, describe_failure(event.status));
+    miss(launches, describe_failure(event.status));
+  } else if (options_.hash) {
+    memory_.after(launches, graph, device);
   }
   if (auto data = data_.extract(event.tid)) {
     data.mapped().complete(event.status == 0 ? &device : nullptr, report_, launches.front().observation());
@@ -111,34 +144,33 @@ void Watcher::after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> 
   }
 }
 
-void Watcher::on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, Channel& channel) {
+void Watcher::on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
+                        Channel& channel) {
   DeviceReader device(channel, event.request);
-  if (event.moment == Moment::kBegin || launches.empty()) return device.conclude(begin_launch(launches));
-  if (event.moment == Moment::kEnd) {
-    // Under CUDA_LAUNCH_BLOCKING the call itself reports the fault.
-    if (is_fault(event.status)) after_launch(event, launches, device);
-    if (event.status != 0) data_.erase(event.tid);
-    return device.conclude(event.status == 0 ? Action::kWait : Action::kProceed);
-  }
-  if (event.moment != Moment::kReadyBefore) {
-    after_launch(event, launches, device);
-    return device.conclude(Action::kProceed);
-  }
-  const Launch first = launches.front().get();
-  if (event.status != 0) {
-    skip_all(launches, "before it, " + describe_failure(event.status));
-    note_fault(first, event.status, "came after work that kspy did not watch had failed with");
-    return device.conclude(Action::kProceed);
-  }
-  data_.erase(event.tid);
-  if (options_.reads_pointer_data() && first.graph.id == 0 && !first.gemm) {
-    if (first.has_arguments()) {
-      data_.try_emplace(event.tid, first, options_, device);
+  if (event.moment == Moment::kBegin) return device.conclude(begin_launch(launches));
+  // Under CUDA_LAUNCH_BLOCKING the call itself reports the fault.
+  const bool is_after =
+      event.moment == Moment::kReadyAfter || (event.moment == Moment::kEnd && is_fault(event.status));
+  if (has_selected(launches) && event.moment == Moment::kReadyBefore)
+    before_launch(event, launches, graph, device);
+  if (has_selected(launches) && is_after) after_launch(event, launches, graph, device);
+  if (event.status != 0) data_.erase(event.tid);
+  device.conclude(next_after(event));
+}
+
+void Watcher::on_transfer(const wire::WatchEvent& event, const BoundTransfer& transfer, Channel& channel) {
+  DeviceReader device(channel, event.request);
+  if (event.moment == Moment::kBegin) return device.conclude(begin_launch({}));
+  if (memory_.wants_transfers() && event.moment != Moment::kEnd && event.status != wire::kStreamIsCapturing) {
+    if (event.status != 0) {
+      memory_.miss({}, describe_failure(event.status));
+    } else if (event.moment == Moment::kReadyBefore) {
+      memory_.before_transfer(device);
     } else {
-      skip_all(launches, "its arguments are not known");
+      memory_.after_transfer(transfer, device);
     }
   }
-  device.conclude(Action::kFollow);
+  device.conclude(next_after(event));
 }
 
 void Watcher::read_product(Product& product, DeviceReader& device) {

@@ -7,6 +7,7 @@
 
 #include "collect/launch_data.h"
 #include "collect/launch_filter.h"
+#include "collect/memory_tracker.h"
 #include "collect/open_calls.h"
 
 namespace kspy::collect {
@@ -21,11 +22,18 @@ struct Findings {
 class Watcher {
  public:
   Watcher(const TraceOptions& options, pid_t pid, DataReport report, const LaunchFilter& filter,
-          ProcessLog& log)
-      : options_(options), pid_(pid), report_(std::move(report)), filter_(filter), log_(log) {}
+          ProcessLog& log, MemoryTracker& memory)
+      : options_(options),
+        pid_(pid),
+        report_(std::move(report)),
+        filter_(filter),
+        log_(log),
+        memory_(memory) {}
 
-  // `launches` are those of the watched call: several for a replay.
-  void on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, Channel& channel);
+  // `launches` are those of the watched call: several for a replay of `graph`.
+  void on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
+                 Channel& channel);
+  void on_transfer(const wire::WatchEvent& event, const BoundTransfer& transfer, Channel& channel);
   void on_gemm(const wire::WatchEvent& event, const std::shared_ptr<Gemm>& gemm, Channel& channel);
 
   // Passes a launch to the log, or holds it until the product around it has been read.
@@ -43,8 +51,12 @@ class Watcher {
     std::optional<decode::Array> c;  // As it was before.
   };
 
-  wire::Action begin_launch(std::span<HeldLaunch> launches) const;
-  void after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, DeviceReader& device);
+  wire::Action begin_launch(std::span<HeldLaunch> launches);
+  void miss(std::span<HeldLaunch> launches, const std::string& reason);
+  void before_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
+                     DeviceReader& device);
+  void after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
+                    DeviceReader& device);
   wire::Action step_gemm(const wire::WatchEvent& event, Product& product, DeviceReader& device);
   void read_product(Product& product, DeviceReader& device);
   bool hold(const Launch& launch);
@@ -59,6 +71,7 @@ class Watcher {
   DataReport report_;
   const LaunchFilter& filter_;
   ProcessLog& log_;
+  MemoryTracker& memory_;
   std::unordered_map<std::uint32_t, LaunchData> data_;  // Both by thread.
   std::unordered_map<std::uint32_t, Product> products_;
   Findings findings_;

@@ -1,6 +1,7 @@
 // A capture, read and checked. docs/captures.md gives its form.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <filesystem>
@@ -26,6 +27,7 @@ struct Capture {
     std::uint64_t size = 0;
 
     std::uint64_t end() const { return address + size; }
+    bool overlaps(const Range& other) const { return address < other.end() && other.address < end(); }
   };
 
   // Memory that comes into being, filled with zeros.
@@ -108,6 +110,26 @@ struct Capture {
   // the folder is no capture, or is damaged, or names a file outside itself. The data's hashes are not
   // checked.
   static Capture read(const std::filesystem::path& folder, const std::string& process = "");
+
+  // Calls `visit` with each operation of that kind, in order.
+  template <typename Kind, typename Visit>
+  void for_each(Visit visit) const {
+    for (const Event& event : events) {
+      const auto* step = std::get_if<Step>(&event);
+      for (std::size_t index = 0; step != nullptr && index < step->operations.size(); ++index) {
+        if (const auto* operation = std::get_if<Kind>(&step->operations[index])) visit(*operation);
+      }
+    }
+  }
+
+  template <typename Visit>
+  void for_each_piece(Visit visit) const {
+    for (const Event& event : events) {
+      if (const auto* contents = std::get_if<Contents>(&event))
+        std::ranges::for_each(contents->pieces, visit);
+    }
+    for_each<Upload>([&](const Upload& upload) { std::ranges::for_each(upload.pieces, visit); });
+  }
 
   std::string process;
   std::filesystem::path memory_file;

@@ -12,11 +12,26 @@
 
 namespace kspy::log {
 
+namespace {
+
+std::string in_hex(XXH128_hash_t hash) { return fmt::format("{:016x}{:016x}", hash.high64, hash.low64); }
+
+}  // namespace
+
 std::string content_hash(std::span<const std::byte> body, std::string_view header) {
-  const XXH128_hash_t hash = XXH3_128bits_withSeed(
-      body.data(), body.size(), header.empty() ? 0 : XXH3_64bits(header.data(), header.size()));
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  return in_hex(XXH3_128bits_withSeed(body.data(), body.size(),
+                                      header.empty() ? 0 : XXH3_64bits(header.data(), header.size())));
 }
+
+ContentHasher::ContentHasher() : state_(XXH3_createState(), XXH3_freeState) {
+  XXH3_128bits_reset(state_.get());
+}
+
+void ContentHasher::add(std::span<const std::byte> bytes) {
+  XXH3_128bits_update(state_.get(), bytes.data(), bytes.size());
+}
+
+std::string ContentHasher::hash() const { return in_hex(XXH3_128bits_digest(state_.get())); }
 
 ContentStore::ContentStore(const std::string& folder, Limit limit)
     : folder_(std::filesystem::absolute(folder)), limit_(std::move(limit)) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -10,10 +11,23 @@
 
 #include "log/sink.h"
 
+struct XXH3_state_s;
+
 namespace kspy::log {
 
 // 32 hex digits that stand for those bytes.
 std::string content_hash(std::span<const std::byte> body, std::string_view header = {});
+
+// The same for bytes that come in pieces.
+class ContentHasher {
+ public:
+  ContentHasher();
+  void add(std::span<const std::byte> bytes);
+  std::string hash() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
 
 // Safe on many threads.
 class ContentStore {

@@ -7,6 +7,7 @@
 
 #include <cstring>
 
+#include "log/capture.h"
 #include "log/diagnostics.h"
 
 namespace kspy::log {
@@ -15,12 +16,19 @@ namespace {
 constexpr std::size_t kReadBytes = std::size_t{256} << 10;
 constexpr std::string_view kZstdMagic = "\x28\xB5\x2F\xFD";
 
+// A capture stands for its log.
+std::string log_file_of(const std::string& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(path + "/log.jsonl", ignored) ? file_within(path, "log.jsonl").string()
+                                                               : path;
+}
+
 }  // namespace
 
 LineReader::LineReader(const std::string& path, std::function<void()> before_waiting)
     : name_(path == "-" ? "stdin" : path),
       before_waiting_(std::move(before_waiting)),
-      fd_(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC)),
+      fd_(path == "-" ? dup(STDIN_FILENO) : open(log_file_of(path).c_str(), O_RDONLY | O_CLOEXEC)),
       decompressor_(nullptr, ZSTD_freeDCtx),
       buffer_(kReadBytes + kPadding) {
   if (fd_ < 0) throw system_failure("cannot open " + name_);

@@ -1,5 +1,7 @@
 #include "log/record.h"
 
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "log/text.h"
@@ -45,6 +47,15 @@ Record& Record::set(std::string_view key, const std::vector<Record>& inners) {
   Json& array = (*object_)[key] = Json::array();
   for (const Record& inner : inners) array.push_back(inner.object_->json);
   return *this;
+}
+
+Record& Record::set(std::string_view key, const std::array<std::uint32_t, 3>& triple) {
+  (*object_)[key] = triple;
+  return *this;
+}
+
+Record& Record::set_address(std::string_view key, std::uint64_t address) {
+  return set(key, fmt::format("{:#x}", address));
 }
 
 Record& Record::set_bool(std::string_view key, bool truth) {

@@ -1,6 +1,7 @@
 // Builds a JSON object that is written too rarely to need prepared text.
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
 #include <memory>
@@ -28,6 +29,8 @@ class Record {
   Record& set(std::string_view key, const Record& inner);
   Record& set(std::string_view key, const std::vector<Record>& inners);
 
+  Record& set(std::string_view key, const std::array<std::uint32_t, 3>& triple);
+  Record& set_address(std::string_view key, std::uint64_t address);
   template <std::integral Integer>
   Record& set(std::string_view key, Integer number) {
     if constexpr (std::same_as<Integer, bool>) return set_bool(key, number);

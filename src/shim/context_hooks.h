@@ -5,6 +5,7 @@
 
 #include "shim/kernels.h"
 #include "shim/memory_hooks.h"
+#include "shim/probe.h"
 #include "shim/streams.h"
 
 namespace kspy::shim {
@@ -27,16 +28,19 @@ CUresult end_context(CUresult (*real)(Handle), Handle context) {
 }
 
 inline void report_gone(CUcontext context) {
+  forget_probe(context);
   report_memory({0, 0, wire::MemoryChange::kContextGone, reinterpret_cast<std::uintptr_t>(context)});
 }
 
 inline CUresult destroy_context(CUresult (*real)(CUcontext), CUcontext context) {
+  const Turn turn(active_ring());
   const CUresult result = end_context(real, context);
   if (result == CUDA_SUCCESS) report_gone(context);
   return result;
 }
 
 inline CUresult reset_primary_context(CUresult (*real)(CUdevice), CUdevice device) {
+  const Turn turn(active_ring());
   const CUresult result = end_context(real, device);
   CUcontext context = ColdSection().state<PrimaryContexts>()[device];
   if (result == CUDA_SUCCESS) report_gone(context);
@@ -45,6 +49,7 @@ inline CUresult reset_primary_context(CUresult (*real)(CUdevice), CUdevice devic
 
 // Only its last user's release ends it.
 inline CUresult release_primary_context(CUresult (*real)(CUdevice), CUdevice device) {
+  const Turn turn(active_ring());
   const CUresult result = end_context(real, device);
   CUcontext context = ColdSection().state<PrimaryContexts>()[device];
   unsigned flags = 0;

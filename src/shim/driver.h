@@ -1,4 +1,5 @@
-// The calls that kspy makes to the driver. Only a watched launch waits for the GPU or copies from it.
+// The calls that kspy makes to the driver. Only a watched launch waits for the GPU, copies from it or
+// launches.
 #pragma once
 
 #include <cuda.h>
@@ -44,6 +45,17 @@ struct Driver {
   Query<void*, std::uint64_t, std::size_t, CUstream> copy{"cuMemcpyDtoHAsync_v2"};
   Query<CUdevice, unsigned*, int*> primary_context_state{"cuDevicePrimaryCtxGetState"};
 
+  Query<void*, CUpointer_attribute, std::uint64_t> pointer_attribute{"cuPointerGetAttribute"};
+  Query<std::uint64_t**, std::size_t> allocate_host{"cuMemAllocHost_v2"};
+  Query<CUmodule*, const void*> load_module{"cuModuleLoadData"};
+  Query<CUfunction*, CUmodule, const char*> module_function{"cuModuleGetFunction"};
+  Query<std::uint64_t*, std::size_t*, void*, const char*> module_variable{"cuModuleGetGlobal_v2"};
+  Query<const void**, const void*> kernel_function{"cuKernelGetFunction"};
+  Query<int*, int, const void*> function_attribute{"cuFuncGetAttribute"};
+  Query<CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void**,
+        void**>
+      launch{"cuLaunchKernel"};
+
   KernelQueries function{{"cuFuncGetName"}, {"cuFuncGetParamInfo"}, {"cuFuncGetModule"}};
   KernelQueries kernel{{"cuKernelGetName"}, {"cuKernelGetParamInfo"}, {"cuKernelGetLibrary"}};
 
@@ -53,6 +65,8 @@ struct Driver {
   Query<CUgraphNode, CUgraphNode*, void*, std::size_t*> dependencies{"cuGraphNodeGetDependencies_v2"};
   Query<CUgraphNode, CUDA_KERNEL_NODE_PARAMS_v2*> node_params{"cuGraphKernelNodeGetParams_v2"};
   Query<CUgraphNode, int, CUlaunchAttributeValue*> node_attribute{"cuGraphKernelNodeGetAttribute"};
+  Query<CUgraphNode, CUDA_MEMCPY3D*> copy_params{"cuGraphMemcpyNodeGetParams"};
+  Query<CUgraphNode, CUDA_MEMSET_NODE_PARAMS*> memset_params{"cuGraphMemsetNodeGetParams"};
   Query<CUgraphNode, CUgraph*> child_graph{"cuGraphChildGraphNodeGetGraph"};
 };
 

@@ -56,6 +56,15 @@ CUresult after_kernel_update(CUresult result, CUgraphExec executable, CUgraphNod
   });
 }
 
+template <typename Describe>
+CUresult after_transfer_update(CUresult result, CUgraphExec executable, CUgraphNode node,
+                               Describe describe_it) {
+  return after_success(result, &executable, [&](GraphSnapshot& snapshot) {
+    snapshot.add_transfer(node, describe_it());
+    snapshot.commit(wire::GraphChange::kUpdated, node);
+  });
+}
+
 inline CUresult instantiate_graph(CUresult (*real)(CUgraphExec*, CUgraph, void*, char*, std::size_t),
                                   CUgraphExec* executable, CUgraph graph, void* failed_node, char* log,
                                   std::size_t log_size) {
@@ -92,12 +101,31 @@ inline CUresult update_child_node(CUresult (*real)(CUgraphExec, CUgraphNode, CUg
   return after_graph_update(real(executable, node, child), executable, node, child);
 }
 
+inline CUresult update_copy_node(CUresult (*real)(CUgraphExec, CUgraphNode, const CUDA_MEMCPY3D*, CUcontext),
+                                 CUgraphExec executable, CUgraphNode node, const CUDA_MEMCPY3D* params,
+                                 CUcontext context) {
+  return after_transfer_update(real(executable, node, params, context), executable, node,
+                               [&] { return describe(*params); });
+}
+
+inline CUresult update_memset_node(CUresult (*real)(CUgraphExec, CUgraphNode, const CUDA_MEMSET_NODE_PARAMS*,
+                                                    CUcontext),
+                                   CUgraphExec executable, CUgraphNode node,
+                                   const CUDA_MEMSET_NODE_PARAMS* params, CUcontext context) {
+  return after_transfer_update(real(executable, node, params, context), executable, node,
+                               [&] { return describe_memset(*params); });
+}
+
 inline CUresult update_node(CUresult (*real)(CUgraphExec, CUgraphNode, CUgraphNodeParams*),
                             CUgraphExec executable, CUgraphNode node, CUgraphNodeParams* params) {
   const CUresult result = real(executable, node, params);
   if (result != CUDA_SUCCESS) return result;
   if (params->type == CU_GRAPH_NODE_TYPE_KERNEL)
     after_kernel_update(result, executable, node, &params->kernel);
+  if (params->type == CU_GRAPH_NODE_TYPE_MEMCPY)
+    after_transfer_update(result, executable, node, [&] { return describe(params->memcpy.copyParams); });
+  if (params->type == CU_GRAPH_NODE_TYPE_MEMSET)
+    after_transfer_update(result, executable, node, [&] { return describe_memset(params->memset); });
   if (params->type == CU_GRAPH_NODE_TYPE_GRAPH)
     after_graph_update(result, executable, node, params->graph.graph);
   return result;

@@ -81,6 +81,21 @@ void read_attributes(CUgraphNode node, LaunchRequest& request) {
   if (request.shape.priority == 0) request.flags &= ~wire::kHasPriority;
 }
 
+bool only_orders(CUgraphNodeType type) {
+  return type == CU_GRAPH_NODE_TYPE_EMPTY || type == CU_GRAPH_NODE_TYPE_WAIT_EVENT ||
+         type == CU_GRAPH_NODE_TYPE_EVENT_RECORD;
+}
+
+std::optional<wire::Transfer> read_transfer(CUgraphNode node, CUgraphNodeType type) {
+  CUDA_MEMCPY3D copy{};
+  CUDA_MEMSET_NODE_PARAMS memset{};
+  if (type == CU_GRAPH_NODE_TYPE_MEMCPY && driver().copy_params(node, &copy) == CUDA_SUCCESS)
+    return describe(copy);
+  if (type == CU_GRAPH_NODE_TYPE_MEMSET && driver().memset_params(node, &memset) == CUDA_SUCCESS)
+    return describe_memset(memset);
+  return std::nullopt;
+}
+
 }  // namespace
 
 wire::GraphNodeEvent GraphSnapshot::node_event(CUgraphNode node, std::uint32_t depth,
@@ -104,6 +119,13 @@ void GraphSnapshot::add_kernel(CUgraphNode node, const LaunchRequest& request, s
   ring_.publish(slot, wire::SlotState::kDone);
 }
 
+void GraphSnapshot::add_transfer(CUgraphNode node, const std::optional<wire::Transfer>& transfer,
+                                 std::uint32_t depth) {
+  if (!transfer) return add_other(node, depth, wire::NodeKind::kForeign);
+  ring_.send(wire::EventKind::kGraphNode,
+             {wire::bytes_of(node_event(node, depth, wire::NodeKind::kTransfer)), wire::bytes_of(*transfer)});
+}
+
 void GraphSnapshot::add_node(CUgraphNode node, std::uint32_t depth) {
   CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
   CUDA_KERNEL_NODE_PARAMS_v2 params{};
@@ -121,6 +143,8 @@ void GraphSnapshot::add_node(CUgraphNode node, std::uint32_t depth) {
     add_graph(child, depth + 1);
   } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
     add_other(node, depth, wire::NodeKind::kConditional);
+  } else if (!only_orders(type)) {
+    add_transfer(node, read_transfer(node, type), depth);
   }
 }
 

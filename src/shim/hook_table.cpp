@@ -17,6 +17,7 @@
 #include "shim/module_hooks.h"
 #include "shim/nvrtc.h"
 #include "shim/registrations.h"
+#include "shim/transfers.h"
 
 namespace kspy::shim {
 namespace {

@@ -26,8 +26,15 @@
   X(symbol,      "", 0, handler<int __VA_OPT__(,) __VA_ARGS__>) \
   X(symbol##_64, "", 0, handler<std::int64_t __VA_OPT__(,) __VA_ARGS__>)
 
+// A copy or a memset has four forms: with a stream or without, for either default stream.
+#define KSPY_TRANSFER(X, name, suffix, async_suffix, since, handler, ...) \
+  X(name##suffix,                    #name,         since, handler<__VA_ARGS__ __VA_OPT__(,) kLegacy>) \
+  X(name##suffix##_ptds,             #name,         7000,  handler<__VA_ARGS__ __VA_OPT__(,) kPerThread>) \
+  X(name##Async##async_suffix,       #name "Async", since, handler<__VA_ARGS__ __VA_OPT__(,) kLegacy, CUstream>) \
+  X(name##Async##async_suffix##_ptsz, #name "Async", 7000, handler<__VA_ARGS__ __VA_OPT__(,) kPerThread, CUstream>)
+
 // X(exported symbol, its name for cuGetProcAddress, the CUDA version that gave it this form, handler)
-// A symbol that ends in _ptsz is the form for the per-thread default stream.
+// A symbol that ends in _ptsz or _ptds is the form for the per-thread default stream.
 #define KSPY_HOOKS(X) \
   X(cudaLaunchKernel,                   "", 0, runtime_launch<Api::kCudaLaunchKernel, kLegacy>) \
   X(cudaLaunchKernel_ptsz,              "", 0, runtime_launch<Api::kCudaLaunchKernel, kPerThread>) \
@@ -99,6 +106,8 @@
   X(cuGraphExecKernelNodeSetParams,     "cuGraphExecKernelNodeSetParams",     10010, update_kernel_node<CUDA_KERNEL_NODE_PARAMS_v1>) \
   X(cuGraphExecKernelNodeSetParams_v2,  "cuGraphExecKernelNodeSetParams",     12000, update_kernel_node<CUDA_KERNEL_NODE_PARAMS_v2>) \
   X(cuGraphExecChildGraphNodeSetParams, "cuGraphExecChildGraphNodeSetParams", 11010, update_child_node) \
+  X(cuGraphExecMemcpyNodeSetParams,     "cuGraphExecMemcpyNodeSetParams",     10020, update_copy_node) \
+  X(cuGraphExecMemsetNodeSetParams,     "cuGraphExecMemsetNodeSetParams",     10020, update_memset_node) \
   X(cuGraphExecNodeSetParams,           "cuGraphExecNodeSetParams",           12020, update_node) \
   X(cuGraphNodeSetEnabled,              "cuGraphNodeSetEnabled",              11060, enable_node) \
   X(cuGraphExecDestroy,                 "cuGraphExecDestroy",                 10000, destroy_graph) \
@@ -108,10 +117,10 @@
   X(cuMemAlloc_v2,                      "cuMemAlloc",                          3020, allocate<kOnDevice>) \
   X(cuMemAllocPitch_v2,                 "cuMemAllocPitch",                     3020, allocate_pitched) \
   X(cuMemAllocManaged,                  "cuMemAllocManaged",                   6000, allocate<kOnDevice, unsigned>) \
-  X(cuMemAllocAsync,                    "cuMemAllocAsync",                    11020, allocate<kOutsideContext, void*>) \
-  X(cuMemAllocAsync_ptsz,               "cuMemAllocAsync",                    11020, allocate<kOutsideContext, void*>) \
-  X(cuMemAllocFromPoolAsync,            "cuMemAllocFromPoolAsync",            11020, allocate<kOutsideContext, void*, void*>) \
-  X(cuMemAllocFromPoolAsync_ptsz,       "cuMemAllocFromPoolAsync",            11020, allocate<kOutsideContext, void*, void*>) \
+  X(cuMemAllocAsync,                    "cuMemAllocAsync",                    11020, allocate_in_stream<kLegacy, CUstream>) \
+  X(cuMemAllocAsync_ptsz,               "cuMemAllocAsync",                    11020, allocate_in_stream<kPerThread, CUstream>) \
+  X(cuMemAllocFromPoolAsync,            "cuMemAllocFromPoolAsync",            11020, allocate_in_stream<kLegacy, void*, CUstream>) \
+  X(cuMemAllocFromPoolAsync_ptsz,       "cuMemAllocFromPoolAsync",            11020, allocate_in_stream<kPerThread, void*, CUstream>) \
   X(cuMemAllocHost_v2,                  "cuMemAllocHost",                      3020, allocate<kOnHost>) \
   X(cuMemHostAlloc,                     "cuMemHostAlloc",                      2020, allocate<kOnHost, unsigned>) \
   X(cuMemHostRegister_v2,               "cuMemHostRegister",                   6050, adopt<kOnHost, unsigned>) \
@@ -123,6 +132,25 @@
   X(cuMemHostUnregister,                "cuMemHostUnregister",                 4000, release<>) \
   X(cuMemUnmap,                         "cuMemUnmap",                         10020, unmap) \
   X(_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE, "", 0, report_tensor) \
+  \
+  X(cuTexObjectCreate,                  "cuTexObjectCreate",                   5000, create_texture<void*, void*, void*>) \
+  X(cuSurfObjectCreate,                 "cuSurfObjectCreate",                  5000, create_texture<void*>) \
+  \
+  KSPY_TRANSFER(X, cuMemcpy,      ,    ,    4000, copy, kAnywhere, kAnywhere) \
+  KSPY_TRANSFER(X, cuMemcpyHtoD,  _v2, _v2, 3020, copy, kDevice, kHost) \
+  KSPY_TRANSFER(X, cuMemcpyDtoH,  _v2, _v2, 3020, copy, kHost, kDevice) \
+  KSPY_TRANSFER(X, cuMemcpyDtoD,  _v2, _v2, 3020, copy, kDevice, kDevice) \
+  KSPY_TRANSFER(X, cuMemcpyPeer,  ,    ,    4000, copy_peer) \
+  KSPY_TRANSFER(X, cuMemcpy2D,    _v2, _v2, 3020, copy_rows, CUDA_MEMCPY2D) \
+  KSPY_TRANSFER(X, cuMemcpy3D,    _v2, _v2, 3020, copy_rows, CUDA_MEMCPY3D) \
+  KSPY_TRANSFER(X, cuMemsetD8,    _v2, ,    3020, fill, std::uint8_t) \
+  KSPY_TRANSFER(X, cuMemsetD16,   _v2, ,    3020, fill, std::uint16_t) \
+  KSPY_TRANSFER(X, cuMemsetD32,   _v2, ,    3020, fill, std::uint32_t) \
+  KSPY_TRANSFER(X, cuMemsetD2D8,  _v2, ,    3020, fill_rows, std::uint8_t) \
+  KSPY_TRANSFER(X, cuMemsetD2D16, _v2, ,    3020, fill_rows, std::uint16_t) \
+  KSPY_TRANSFER(X, cuMemsetD2D32, _v2, ,    3020, fill_rows, std::uint32_t) \
+  X(cuMemcpy2DUnaligned_v2,             "cuMemcpy2DUnaligned",                 3020, copy_rows<CUDA_MEMCPY2D, kLegacy>) \
+  X(cuMemcpy2DUnaligned_v2_ptds,        "cuMemcpy2DUnaligned",                 7000, copy_rows<CUDA_MEMCPY2D, kPerThread>) \
   \
   X(nvrtcCreateProgram,  "", 0, create_program) \
   X(nvrtcCompileProgram, "", 0, compile_program) \

@@ -120,6 +120,7 @@ void describe(const ColdSection& cold, wire::RingWriter& ring, Entry& entry, con
   const auto params = facts.layout != nullptr ? std::span(*facts.layout) : std::span<const wire::Param>();
   const std::unique_lock turn = asks ? std::unique_lock(ring.conversation()) : std::unique_lock<std::mutex>();
   const wire::KernelEvent event{
+      reinterpret_cast<std::uintptr_t>(entry.handle),
       entry.id,
       description.image,
       asks ? ring.new_request() : 0,

@@ -50,7 +50,8 @@ const Hook* hook_for_request(std::string_view name, int version, cuuint64_t flag
   const Hook* newest = nullptr;
   // The table lists the forms of a name from oldest to newest, each before its per-thread twin.
   for (const Hook& hook : kHooks) {
-    if (hook.proc_name == name && hook.since <= version && (per_thread || !hook.symbol.ends_with("_ptsz"))) {
+    const bool is_per_thread = hook.symbol.ends_with("_ptsz") || hook.symbol.ends_with("_ptds");
+    if (hook.proc_name == name && hook.since <= version && (per_thread || !is_per_thread)) {
       newest = &hook;
     }
   }

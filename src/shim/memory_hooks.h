@@ -3,8 +3,12 @@
 
 #include <cuda.h>
 
+#include <tuple>
+
 #include "shim/connection.h"
 #include "shim/driver.h"
+#include "shim/streams.h"
+#include "shim/watch.h"
 
 namespace kspy::shim {
 
@@ -30,6 +34,19 @@ CUresult allocate(CUresult (*real)(std::uint64_t*, std::size_t, Options...), std
   return result;
 }
 
+template <DefaultStream Default, typename... Options>
+CUresult allocate_in_stream(CUresult (*real)(std::uint64_t*, std::size_t, Options...), std::uint64_t* address,
+                            std::size_t size, Options... options) {
+  const CUresult result = real(address, size, options...);
+  if (result != CUDA_SUCCESS) return result;
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  driver().capture_status(explicit_stream(std::get<CUstream>(std::tuple(options...)), Default), &capture);
+  report_memory({*address, size,
+                 capture == CU_STREAM_CAPTURE_STATUS_NONE ? wire::MemoryChange::kDeviceAllocated
+                                                          : wire::MemoryChange::kGraphAllocated});
+  return result;
+}
+
 inline CUresult allocate_pitched(CUresult (*real)(std::uint64_t*, std::size_t*, std::size_t, std::size_t,
                                                   unsigned),
                                  std::uint64_t* address, std::size_t* pitch, std::size_t width,
@@ -51,6 +68,7 @@ CUresult adopt(CUresult (*real)(std::uint64_t, std::size_t, Options...), std::ui
 // Reports before the real call. After it, another thread may already have been given the address.
 template <typename Real>
 CUresult give_back(const wire::MemoryEvent& event, Real real) {
+  const Turn turn(active_ring());
   report_memory(event);
   const CUresult result = real();
   if (result != CUDA_SUCCESS) report_memory({event.address, event.size, wire::MemoryChange::kFreeRefused});
@@ -64,6 +82,17 @@ CUresult release(CUresult (*real)(std::uint64_t, Options...), std::uint64_t addr
 
 inline CUresult unmap(CUresult (*real)(std::uint64_t, std::size_t), std::uint64_t address, std::size_t size) {
   return give_back({address, size, wire::MemoryChange::kUnmapped}, [&] { return real(address, size); });
+}
+
+// A capture cannot hold these, and has to know a kernel that takes one.
+template <typename... Description>
+CUresult create_texture(CUresult (*real)(std::uint64_t*, Description...), std::uint64_t* handle,
+                        Description... description) {
+  const CUresult result = real(handle, description...);
+  wire::RingWriter* ring = result == CUDA_SUCCESS ? active_ring() : nullptr;
+  if (ring != nullptr && ring->beacon().watches_transfers)
+    ring->send_small(wire::EventKind::kTexture, *handle);
+  return result;
 }
 
 // c10::reportMemoryUsageToProfiler, which PyTorch's caching allocator calls for each tensor's

@@ -1,10 +1,12 @@
 #include "shim/watch.h"
 
+#include <algorithm>
 #include <set>
 #include <tuple>
 
 #include "shim/cold_section.h"
 #include "shim/driver.h"
+#include "shim/probe.h"
 #include "shim/streams.h"
 
 // `kspy debug` has a breakpoint on the function, and reads the variable there.
@@ -68,6 +70,19 @@ std::int32_t Watch::wait_for_stream() const {
   return status;
 }
 
+std::int32_t Watch::serve(const wire::Order& order, wire::Bytes details) const {
+  if (order.action == wire::Action::kInspect)
+    return inspect_function(reinterpret_cast<const void*>(order.address), details, ring_.bulk());
+  wire::Bytes hashes;
+  const CUresult started =
+      order.action == wire::Action::kHash
+          ? start_hashing(details, stream_, hashes)
+          : driver().copy(ring_.bulk(), order.address, std::min(order.size, wire::kBulkBytes), stream_);
+  const std::int32_t status = poll_stream(stream_, wire::kWaitLimit);
+  std::ranges::copy(hashes, ring_.bulk());
+  return started != CUDA_SUCCESS ? started : status;
+}
+
 wire::Action Watch::converse(wire::Moment moment, std::int32_t status) {
   const std::lock_guard turn(ring_.conversation());
   std::uint32_t request = ring_.new_request();
@@ -81,10 +96,8 @@ wire::Action Watch::converse(wire::Moment moment, std::int32_t status) {
       kspy_debugger_stop();
       return wire::Action::kWait;
     }
-    if (order.action != wire::Action::kRead) return order.action;
-    const CUresult copied =
-        driver().copy(ring_.bulk(), order.address, std::min(order.size, wire::kBulkBytes), stream_);
-    ring_.report_served(request, copied != CUDA_SUCCESS ? copied : poll_stream(stream_, wire::kWaitLimit));
+    if (order.action < wire::Action::kRead) return order.action;
+    ring_.report_served(request, serve(order, reply));
   }
 }
 

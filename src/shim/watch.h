@@ -10,6 +10,20 @@
 
 namespace kspy::shim {
 
+// Under --hash and --capture, keeps other threads from changing or freeing memory. It may be nested.
+class Turn {
+ public:
+  explicit Turn(const wire::RingWriter* ring)
+      : turns_(ring != nullptr && ring->beacon().takes_turns ? std::unique_lock(ring->turns()) : Lock()) {}
+
+  void end() { turns_ = {}; }
+
+ private:
+  using Lock = std::unique_lock<std::recursive_mutex>;
+
+  Lock turns_;
+};
+
 class Watch {
  public:
   Watch(wire::RingWriter& ring, std::uint64_t position, CUstream stream, std::atomic<bool>* is_never_watched)
@@ -17,7 +31,11 @@ class Watch {
 
   template <typename Real>
   auto around(Real real) {
+    // A product's turn would only repeat those of its kernels.
+    Turn turn(position_ != wire::kWatchedGemm ? &ring_ : nullptr);
     const bool is_followed = begin();
+    // The call may block on a busy stream, which may be waiting for another thread's call.
+    if (!is_followed) turn.end();
     const auto result = real();
     if (is_followed) step(wire::Moment::kEnd, static_cast<std::int32_t>(result));
     return result;
@@ -27,6 +45,7 @@ class Watch {
   bool begin();
   wire::Action step(wire::Moment moment, std::int32_t status);
   wire::Action converse(wire::Moment moment, std::int32_t status);
+  std::int32_t serve(const wire::Order& order, wire::Bytes details) const;
   std::int32_t wait_for_stream() const;
 
   wire::RingWriter& ring_;

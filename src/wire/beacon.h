@@ -19,6 +19,9 @@ struct Beacon {
 
   bool watches_launches;
   bool watches_gemms;
+  bool records_transfers;
+  bool watches_transfers;
+  bool takes_turns;  // Watched calls, and calls that free memory, run one at a time.
   Instrumentation instrumentation;
 
   // Called by a thread that lives as long as the collector.

@@ -32,6 +32,8 @@ enum class EventKind : std::uint8_t {
   kWatch,         // WatchEvent
   kCompilation,   // CompilationEvent
   kImageLoader,   // As kImageFile, for the library that loaded an image from the heap
+  kTransfer,      // TransferEvent
+  kTexture,       // The handle of a new texture or surface
   kSteer,         // SteerEvent, then the name of a mark
 };
 
@@ -132,6 +134,7 @@ enum class LayoutSource : std::uint8_t {
 
 // Defines a kernel id, or defines it anew when the driver has reused the handle behind it.
 struct KernelEvent {
+  std::uint64_t handle;
   std::uint32_t id;
   std::uint32_t image;
   std::uint32_t request;
@@ -182,7 +185,14 @@ struct GraphEvent {
   std::uint8_t device_launchable;
 };
 
-enum class NodeKind : std::uint8_t { kKernel, kChild, kConditional, kUnreadable };
+enum class NodeKind : std::uint8_t {
+  kKernel,
+  kChild,
+  kConditional,
+  kUnreadable,
+  kTransfer,  // A Transfer follows the event.
+  kForeign,   // It runs no kernel, and does what a replay could not.
+};
 
 // Nodes come in dependency order. A child graph's nodes follow it, one level deeper.
 struct GraphNodeEvent {
@@ -196,6 +206,7 @@ enum class MemoryChange : std::uint8_t {
   kDeviceAllocated,
   kHostAllocated,
   kTensorAllocated,
+  kGraphAllocated,  // During a stream capture. It is there only while the graph says so.
   kFreed,
   kUnmapped,
   kTensorFreed,

@@ -78,6 +78,7 @@ class RingWriter {
 
   // Held from a request to its last reply, which is valid until then.
   std::mutex& conversation() { return conversation_; }
+  std::recursive_mutex& turns() const { return turns_; }
   std::uint32_t new_request() { return ++requests_; }
   std::optional<Bytes> await_reply(std::uint32_t request);
 
@@ -109,6 +110,7 @@ class RingWriter {
   std::atomic<std::uint64_t> limit_ = kRingBytes;  // Spares a launch from reading the collector's `tail`.
   std::atomic<std::int64_t> stall_counted_until_ = 0;
   std::mutex conversation_;
+  mutable std::recursive_mutex turns_;
   std::uint32_t requests_ = 0;
 };
 

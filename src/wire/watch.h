@@ -18,6 +18,9 @@ constexpr std::int64_t kWaitLimit = 10 * kSecond;
 // In the place of a slot's position, for the product that the thread announced last.
 constexpr std::uint64_t kWatchedGemm = ~std::uint64_t{0};
 
+// Likewise for a copy or a memset, whose event comes between kReadyBefore and kEnd.
+constexpr std::uint64_t kWatchedTransfer = kWatchedGemm - 1;
+
 // In the place of a CUresult.
 constexpr std::int32_t kWaitTimedOut = -1;
 constexpr std::int32_t kStreamIsCapturing = -2;
@@ -37,9 +40,31 @@ enum class Action : std::uint8_t {
   kNeverAsk,  // Proceed, and do so for every later launch of this kernel.
   kFollow,    // Proceed, and report the call's end.
   kWait,
+  // These three are answered in the ring's bulk area.
   kRead,
+  kHash,     // Ranges follow. The answer has for each a word that says if it can be read, and a hash of each
+             // page.
+  kInspect,  // Of the function at `address`. Variables' names follow. The answer is FunctionAttributes, and a
+             // Range for each.
   kStopDebugger,  // And then wait. The Order is followed by the kernel's symbol, with its NUL.
 };
+
+constexpr std::uint64_t kPageBytes = 65536;
+constexpr std::uint64_t kMaxHashedBytes = std::uint64_t{16} << 30;  // In one range.
+constexpr std::uint64_t kMaxRegionBytes = std::uint64_t{1} << 40;
+
+constexpr std::uint64_t pages_in(std::uint64_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes; }
+
+struct Range {
+  std::uint64_t address = 0;
+  std::uint64_t size = 0;
+
+  std::uint64_t end() const { return address + size; }
+  bool overlaps(const Range& other) const { return address < other.end() && other.address < end(); }
+  friend auto operator<=>(const Range&, const Range&) = default;
+};
+
+using FunctionAttributes = std::array<int, 16>;  // By CUfunction_attribute.
 
 struct Order {
   Action action = Action::kProceed;

@@ -15,6 +15,8 @@ set(any_gpu -gencode arch=compute_75,code=[sm_75,compute_75] -gencode arch=compu
 kspy_nvcc(programs/kernels.fatbin kernels.cu -fatbin ${any_gpu})
 kspy_nvcc(programs/kernels.cubin kernels.cu -cubin -arch=sm_90)
 kspy_nvcc(programs/kernels.ptx kernels.cu -ptx -arch=sm_75)
+kspy_nvcc(programs/captured.fatbin captured.cu -fatbin ${any_gpu})
+kspy_nvcc(programs/captured.ptx captured.cu -ptx -arch=sm_75)
 kspy_nvcc(programs/described.fatbin described.cu -fatbin -G ${any_gpu})
 kspy_nvcc(programs/other_kernels.fatbin other_kernels.cu -fatbin ${any_gpu})
 kspy_nvcc(programs/runtime_routes runtime_routes.cu ${any_gpu} ${shared_runtime})

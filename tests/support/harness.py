@@ -113,7 +113,10 @@ class Tracer:
         self.preload = False
         hidden = ("KSPY_", "RANK", "SLURM_", "PMI", "OMPI_")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
-        self.env |= {"TEST_PROGRAMS": str(PROGRAMS), "PYTHONPATH": str(TESTS / "support")}
+        self.env |= {
+            "TEST_PROGRAMS": str(PROGRAMS),
+        }
+        self.env["PYTHONPATH"] = ":".join(filter(None, [str(TESTS / "support"), self.env.get("PYTHONPATH")]))
         self.env["PATH"] += f":{TOOLS}"
 
     def use_libraries(self, *folders):

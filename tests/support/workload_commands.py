@@ -19,9 +19,13 @@ WORKLOADS = {
 }
 
 
+# Those that only some tests run.
+NEEDS = WORKLOADS | {"torch_infer.py": "transformers", "torch_mlp.py": "torch", "tvm_mlp.py": "tvm"}
+
+
 def workload(name):
-    if importlib.util.find_spec(WORKLOADS[name]) is None:
-        pytest.skip(f"needs the Python package {WORKLOADS[name]}")
+    if importlib.util.find_spec(NEEDS[name]) is None:
+        pytest.skip(f"needs the Python package {NEEDS[name]}")
     return [sys.executable, TESTS / "gpu/workloads" / name]
 
 

@@ -29,7 +29,7 @@ Result launch(const char* entry, Stream* stream, const KernelNodeParams& call) {
   const bool lacks_params = call.params == nullptr && call.extra == nullptr && !call.function->params.empty();
   if (call.grid.x == 0 || call.block.x > 1024 || lacks_params) return kInvalidValue;
   if (during_launch != nullptr) during_launch();
-  if (stream_of(stream).capture != nullptr) capture_launch(stream_of(stream), call);
+  stream_of(stream).capture != nullptr ? capture_launch(stream_of(stream), call) : run_kernel(call);
   return 0;
 }
 
@@ -93,7 +93,17 @@ Result cuGetExportTable(const void** table, const void*) {
 
 // A tracer that calls any of these can break a capture or hang a collective.
 Result cuCtxSynchronize() { forbidden(__func__); }
-Result cuStreamSynchronize() { forbidden(__func__); }
+Result cuStreamSynchronize() {
+  if (std::getenv("KSPY_COLLECTOR") != nullptr || std::getenv("LD_PRELOAD") != nullptr) forbidden(__func__);
+  return 0;
+}
+
+Result cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "mock GPU"), 0; }
+Result cuGetErrorName(Result, const char** name) { return *name = "an error of the mock", 0; }
+Result cuTexObjectCreate(std::uint64_t* texture) { return *texture = 1, 0; }
+Result cuEventCreate() { return 0; }
+Result cuEventRecord() { return 0; }
+Result cuEventElapsedTime(float* milliseconds) { return *milliseconds = 0.002F, 0; }
 
 Result cuStreamCreate(Stream** stream, unsigned) {
   Stream* spare = spare_stream.exchange(nullptr);
@@ -132,6 +142,7 @@ Result cuStreamGetId(Stream* stream, std::uint64_t* id) {
   }                                                                                                       \
   Result cuGraphLaunch##suffix(Graph* executable, Stream*) {                                              \
     if (during_launch != nullptr) during_launch();                                                        \
+    if (executable != nullptr) run_graph(*executable);                                                    \
     return executable != nullptr ? 0 : kInvalidValue;                                                     \
   }
 DEFINE_LAUNCHES()

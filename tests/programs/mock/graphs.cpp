@@ -1,4 +1,4 @@
-// Graphs can be built, read back and instantiated. Since nothing runs, an update only has to succeed.
+// Graphs can be built, read back and instantiated. Most updates only have to succeed.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -12,6 +12,7 @@ struct Node {
   std::vector<std::string> values;
   std::vector<void*> pointers;
   Graph* child = nullptr;
+  Fill fill{};
 };
 
 struct Graph {
@@ -20,6 +21,7 @@ struct Graph {
 
 namespace {
 
+constexpr int kMemsetNode = 2;
 constexpr int kChildNode = 4;
 constexpr int kEmptyNode = 5;
 
@@ -54,7 +56,23 @@ void capture_launch(Stream& stream, const KernelNodeParams& launch) {
   keep_params(*stream.last_captured, launch);
 }
 
+void capture_fill(Stream& stream, const Fill& it) {
+  stream.last_captured =
+      add_node(stream.capture, kMemsetNode, &stream.last_captured, stream.last_captured != nullptr ? 1 : 0);
+  stream.last_captured->fill = it;
+}
+
+void run_graph(const Graph& graph) {
+  for (const Node* node : graph.nodes) {
+    if (node->type == 0) run_kernel(node->launch);
+    if (node->type == kMemsetNode) fill(node->fill);
+  }
+}
+
 extern "C" {
+
+Result cuGraphMemsetNodeGetParams(const Node* node, Fill* it) { return *it = node->fill, 0; }
+Result cuGraphExecMemsetNodeSetParams(Graph*, Node* node, const Fill* it) { return node->fill = *it, 0; }
 
 Result cuGraphCreate(Graph** graph, unsigned) { return *graph = new Graph(), 0; }
 Result cuGraphDestroy(Graph* graph) { return delete graph, 0; }

@@ -11,8 +11,8 @@ namespace {
 constexpr Result kNotReady = 600;
 Result stream_state = 0;
 
-Result allocate(void** address, std::size_t size) {
-  *address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+Result allocate(void** address, std::size_t size, void* wanted = nullptr) {
+  *address = mmap(wanted, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return 0;
 }
 
@@ -39,7 +39,17 @@ Result cuMemAllocPitch_v2(void** address, std::size_t* pitch, std::size_t width,
   *pitch = (width + 511) / 512 * 512;
   return allocate(address, *pitch * height);
 }
-Result cuMemAddressReserve(void** address, std::size_t size) { return allocate(address, size); }
+Result cuMemAddressReserve(void** address, std::size_t size, std::size_t, void* wanted) {
+  return allocate(address, size, wanted);
+}
+Result cuMemSetAccess() { return 0; }
+// Every address is the GPU's own, and may be read and written.
+Result cuPointerGetAttribute(void* value, int attribute, void* address) {
+  constexpr int kDevicePointer = 3;
+  constexpr int kMemoryType = 2;
+  if (attribute == kDevicePointer) return *static_cast<void**>(value) = address, 0;
+  return *static_cast<int*>(value) = attribute == kMemoryType ? 2 : 3, 0;
+}
 
 Result cuMemCreate() { return 0; }
 Result cuMemMap() { return 0; }
@@ -50,15 +60,10 @@ Result cuMemFree_v2() { return stream_state; }
 Result cuMemFreeAsync() { return 0; }
 Result cuMemFreeHost() { return 0; }
 
-Result cuMemcpyHtoD_v2(void* destination, const void* source, std::size_t size) {
-  std::memcpy(destination, source, size);
-  return 0;
-}
-
 Result cuMemcpyDtoHAsync_v2(void* destination, const void* source, std::size_t size, Stream* stream) {
   require_permission(__func__, stream);
   if (stream_state == kNotReady) forbidden(__func__);
-  return cuMemcpyHtoD_v2(destination, source, size);
+  return std::memcpy(destination, source, size), 0;
 }
 
 Result cuStreamQuery(Stream* stream) {

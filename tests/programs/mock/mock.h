@@ -1,7 +1,8 @@
-// A stand-in for libcuda.so.1 that runs no kernel. It loads real nvcc output, and where the tests
-// depend on a behaviour, the same tests check it against the real driver.
+// A stand-in for libcuda.so.1 that runs only the kernels of kernels.cpp. It loads real nvcc output, and where
+// the tests depend on a behaviour, the same tests check it against the real driver.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -22,6 +23,7 @@ struct Function {
   std::vector<kspy::binary::Param> params;
   bool is_kernel = false;  // A CUkernel, and not a CUfunction.
   bool has_layout = false;
+  std::array<int, 16> attributes{};
 };
 
 struct Dimensions {
@@ -39,6 +41,15 @@ struct KernelNodeParams {
   void* context;
 };
 
+struct Fill {
+  char* to;
+  std::size_t pitch;
+  unsigned value;
+  unsigned element_size;
+  std::size_t width;
+  std::size_t rows;
+};
+
 struct Graph;
 struct Node;
 
@@ -50,6 +61,12 @@ struct Stream {
 
 [[noreturn]] void forbidden(const char* name);
 
+void fill(const Fill& it);
+void run_kernel(const KernelNodeParams& launch);
+void run_graph(const Graph& graph);
+// Each has 4 bytes, and starts as zero.
+void* variable_of(Module* module, const std::string& name);
+void capture_fill(Stream& stream, const Fill& it);
 void capture_launch(Stream& stream, const KernelNodeParams& launch);
 
 // The null handle and the two special ones stand for default streams.

@@ -12,6 +12,7 @@ struct Module {
   std::string image;
   Module* as_module = nullptr;  // If this is a library.
   std::map<std::pair<std::string, bool>, Function*> functions;
+  std::map<std::string, int> variables = {};
 };
 
 namespace {
@@ -76,7 +77,20 @@ Result get_param(const Function* function, std::size_t index, std::size_t* offse
 
 }  // namespace
 
+void* variable_of(Module* module, const std::string& name) { return &module->variables[name]; }
+
 extern "C" {
+
+Result cuModuleGetGlobal_v2(void** address, std::size_t* size, Module* module, const char* name) {
+  *address = variable_of(module, name);
+  return *size = sizeof(int), 0;
+}
+Result cuFuncGetAttribute(int* value, int attribute, Function* function) {
+  return *value = function->attributes[attribute], 0;
+}
+Result cuFuncSetAttribute(Function* function, int attribute, int value) {
+  return function->attributes[attribute] = value, 0;
+}
 
 Result cuModuleLoadData(Module** module, const void* image) { return load(module, image); }
 Result cuModuleLoadDataEx(Module** module, const void* image) { return load(module, image); }

@@ -1,0 +1,111 @@
+#include "replay/replay.h"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <set>
+
+#include "binary/mapped_file.h"
+#include "log/content_store.h"
+#include "log/diagnostics.h"
+#include "replay/address_space.h"
+#include "replay/report.h"
+
+namespace kspy::replay {
+namespace {
+
+void require_replayable(const Capture& capture, const ReplayOptions& options) {
+  if (!capture.obstacles.empty()) {
+    throw std::runtime_error(
+        fmt::format("{} cannot be replayed: {}. Leave such launches out with --exclude, --kernel or --seq",
+                    options.folder, fmt::join(capture.obstacles, "; ")));
+  }
+  if (!capture.cut.empty() && !options.is_partial) {
+    throw std::runtime_error(
+        fmt::format("{} was cut short: {}. --partial replays what it has", options.folder, capture.cut));
+  }
+}
+
+void require_intact(const Capture& capture, binary::Bytes memory) {
+  const auto damage = [](const std::string& what) {
+    return std::runtime_error("the capture is damaged: " + what +
+                              " does not have its hash. If you changed it on purpose, add --edited");
+  };
+  std::set<std::uint64_t> checked;
+  capture.for_each_piece([&](const Capture::Piece& piece) {
+    if (piece.at && checked.insert(*piece.at).second &&
+        log::content_hash(memory.subspan(*piece.at, piece.size)) != piece.hash)
+      throw damage(fmt::format("the data at byte {} of {}", *piece.at, capture.memory_file.string()));
+  });
+  std::set<std::filesystem::path> images;
+  for (const auto& [id, kernel] : capture.kernels) {
+    if (!kernel.image.empty() && images.insert(kernel.image).second &&
+        log::content_hash(binary::MappedFile(kernel.image).bytes()) != kernel.image.stem())
+      throw damage(kernel.image);
+  }
+}
+
+// Machine code of another architecture would not load, and code compiled anew would round differently.
+void require_same_architecture(const Capture& capture, const Driver& driver) {
+  for (const auto& [id, kernel] : capture.kernels) {
+    if (kernel.architecture.empty() || kernel.architecture == driver.architecture()) continue;
+    throw std::runtime_error(fmt::format("the capture was made on {}, and this {} is {}", kernel.architecture,
+                                         driver.gpu_name(), driver.architecture()));
+  }
+}
+
+// Each run starts from the same state, and the verified results are put back afterwards.
+void time_step(const Capture::Step& step, std::uint32_t repeat, Machine& machine, Report& report) {
+  const auto is_launch = [](const auto& each) { return std::holds_alternative<Capture::Launch>(each); };
+  if (std::ranges::none_of(step.operations, is_launch)) return;
+  std::vector<std::vector<double>> times(step.operations.size());
+  machine.save(step.results, Machine::kAfter);
+  for (std::uint32_t run = 0; run < repeat; ++run) {
+    machine.restore(step.results, Machine::kBefore);
+    const std::vector<double> once = machine.time(step.operations);
+    for (std::size_t index = 0; index < once.size(); ++index) times[index].push_back(once[index]);
+  }
+  machine.restore(step.results, Machine::kAfter);
+  for (std::size_t index = 0; index < times.size(); ++index) {
+    if (const auto* launch = std::get_if<Capture::Launch>(&step.operations[index]))
+      report.add_times(*launch, std::move(times[index]));
+  }
+}
+
+void run_events(const Capture& capture, std::uint32_t repeat, Machine& machine, Report& report) {
+  Verifier verifier(machine);
+  for (const Capture::Event& event : capture.events) {
+    if (const auto* region = std::get_if<Capture::Region>(&event)) machine.add(*region);
+    if (const auto* contents = std::get_if<Capture::Contents>(&event)) machine.write(contents->pieces);
+    const auto* step = std::get_if<Capture::Step>(&event);
+    if (step == nullptr) continue;
+    try {
+      report.add(*step, verifier.run(*step));
+      if (repeat > 0) time_step(*step, repeat, machine, report);
+    } catch (const DriverError& error) {
+      return report.add_failure(*step, error.what());
+    }
+  }
+}
+
+}  // namespace
+
+int replay_capture(const ReplayOptions& options) {
+  const Capture capture = Capture::read(options.folder, options.process);
+  require_replayable(capture, options);
+  const AddressSpace addresses(capture);
+  const binary::MappedFile memory(capture.memory_file);
+  if (!options.is_edited) require_intact(capture, memory.bytes());
+
+  Driver driver;
+  require_same_architecture(capture, driver);
+  addresses.map(driver);
+  Machine machine(driver, capture, memory.bytes());
+  Report report(capture, options.as_json);
+  run_events(capture, options.repeat, machine, report);
+  const int status = report.finish(driver.gpu_name());
+  if (std::fflush(stdout) != 0) throw log::system_failure("cannot write to stdout");
+  return status;
+}
+
+}  // namespace kspy::replay

@@ -1,0 +1,37 @@
+// What `kspy replay` prints, for people or as JSON Lines.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "replay/verifier.h"
+
+namespace kspy::replay {
+
+class Report {
+ public:
+  Report(const Capture& capture, bool as_json) : capture_(capture), as_json_(as_json) {}
+
+  void add(const Capture::Step& step, Verdict verdict);
+  void add_failure(const Capture::Step& step, std::string_view error);
+  void add_times(const Capture::Launch& launch, std::vector<double> nanoseconds);
+  // Returns the exit status.
+  int finish(const std::string& gpu_name) const;
+
+ private:
+  const std::string& label_of(const Capture::Launch& launch);
+  void print_problem(const Capture::Step& step, std::string_view verdict, std::string_view explanation);
+  std::uint64_t steps_with(Verdict verdict) const { return verdicts_[static_cast<std::size_t>(verdict)]; }
+
+  const Capture& capture_;
+  bool as_json_;
+  std::map<std::uint64_t, std::string> labels_;
+  std::array<std::uint64_t, 5> verdicts_{};
+  std::uint64_t launches_ = 0;
+  std::uint64_t transfers_ = 0;
+  std::uint64_t results_ = 0;
+  bool has_failed_ = false;
+  bool has_heading_ = false;
+};
+
+}  // namespace kspy::replay

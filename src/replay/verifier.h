@@ -1,0 +1,32 @@
+// Runs steps, and judges their results.
+#pragma once
+
+#include "replay/machine.h"
+
+namespace kspy::replay {
+
+enum class Verdict : std::uint8_t {
+  kMatches,
+  kMatchesSometimes,  // It varies, and one of its runs gave what was recorded.
+  kFollows,           // It does not match, and takes what an earlier step got wrong.
+  kVaries,            // It does not match, and does not agree with itself either.
+  kDiffers,           // It gives one result, and not the recorded one.
+};
+
+class Verifier {
+ public:
+  explicit Verifier(Machine& machine) : machine_(machine) {}
+
+  // The machine is left with the state from before the step saved.
+  Verdict run(const Capture::Step& step);
+
+ private:
+  std::vector<std::string> run_once(const Capture::Step& step);
+  Verdict judge(const Capture::Step& step);
+  bool takes_wrong_data(const Capture::Step& step) const;
+
+  Machine& machine_;
+  std::vector<Capture::Range> wrong_;
+};
+
+}  // namespace kspy::replay

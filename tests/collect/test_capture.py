@@ -1,0 +1,338 @@
+"""--memory, --hash, --capture and kspy replay."""
+
+import json
+import os
+import re
+import textwrap
+
+import pytest
+
+from harness import KSPY, of_type, parse, read_log, script
+
+START = """
+start()
+module, stream = make("cuModuleLoadData", image(CODE)), make("cuStreamCreate", 1)
+scale, add_rows, read_clock, takes_texture = (
+    make("cuModuleGetFunction", module, name)
+    for name in (b"scale_and_count", b"add_rows", b"read_clock", b"takes_texture")
+)
+def variable(name):
+    address = c_void_p()
+    call("cuModuleGetGlobal_v2", byref(address), byref(c_size_t()), module, name)
+    return address
+def at(buffer, offset):
+    return c_void_p(buffer.value + offset)
+def show(buffer, count=4):
+    data = (ctypes.c_float * count)()
+    IS_MOCK or call("cuCtxSynchronize")
+    call("cuMemcpyDtoH_v2", data, buffer, c_size_t(4 * count))
+    print(list(data))
+upload(floats(3), variable(b"factor"))
+a, b, size = upload(floats(1, 2, 3, 4)), upload(bytes(4096)), c_size_t
+"""
+
+MODEL = """
+launch(scale, a, 4)
+call("cuMemcpyDtoD_v2", at(b, 16), a, size(16))
+call("cuMemsetD2D16_v2", at(b, 1024), size(512), 0x4000, size(2), size(3))
+upload(floats(0.5), variable(b"factor"))
+IS_MOCK or call("cuCtxSynchronize")
+launch(scale, b, 8, stream=stream)
+table = upload(bytes(a) + bytes(at(b, 16)) + bytes(at(b, 1536)))
+IS_MOCK or call("cuCtxSynchronize")
+launch(add_rows, bytes(table) + struct.pack("i4x", 3))
+launch(scale, variable(b"factor"), 1)
+show(a)
+"""
+
+
+def program(source, code="captured.fatbin"):
+    return script(f"CODE = {code!r}" + START + textwrap.dedent(source))
+
+
+def trace(tracer, source, options):
+    return tracer.trace(program(source), {"force": True} | options, {"MOCK_MAY_WAIT": "1"})
+
+
+def capture(tracer, source, options=None, code="captured.fatbin", status=0):
+    tracer.log = tracer.folder / "cap/log.jsonl"
+    options = {"output": None, "capture": "cap"} | (options or {})
+    return tracer.trace(program(source, code), options, {"MOCK_MAY_WAIT": "1"}, status)
+
+
+def replay(tracer, *options, status=0):
+    return tracer.kspy("replay", "cap", *options, status=status)
+
+
+def edit(tracer, change):
+    records = read_log(tracer.log)
+    for record in records:
+        change(record)
+    tracer.log.write_text("".join(json.dumps(record, indent=1) + "\r\n\n" for record in records))
+
+
+def test_copies_memsets_and_allocations(driver):
+    source = """
+        pinned = make("cuMemHostAlloc", size(64), 0)
+        call("cuMemcpy", pinned, a, size(16))
+        launch(scale, a, 4)
+        call("cuMemcpyDtoDAsync_v2_ptsz", at(b, 8), a, size(4), None)
+        call("cuMemsetD2D32_v2", b, size(512), 7, size(2), size(3))
+        side = "2Qi4x4Q"
+        rows = struct.pack(side * 2 + "2Q", 4, 1, 2, 0, b.value, 0, 512, 0, 0, 2, 0, a.value, 0, 8, 4, 2)
+        call("cuMemcpy2DUnaligned_v2", rows)
+        call("cuMemFree_v2", a)
+        """
+    records = trace(driver, source, {"memory": True}).records
+
+    def side(it):
+        return it and (
+            it.get("buffer", {}).get("id"),
+            it.get("buffer", {}).get("offset"),
+            it.get("on_host"),
+            it.get("pitch"),
+        )
+
+    transfers = [each for each in records if each["type"] in ("copy", "memset")][1:]
+    assert [
+        (each["seq"], each["size"], side(each["destination"]), side(each.get("source"))) for each in transfers
+    ] == [
+        (0, 16, (1, 0, None, None), (None, None, True, None)),
+        (0, 4096, (2, 0, None, None), (None, None, True, None)),
+        (0, 16, (10**12 + 1, 0, True, None), (1, 0, None, None)),
+        (1, 4, (2, 8, None, None), (1, 0, None, None)),
+        (1, 8, (2, 0, None, 512), None),
+        (1, 4, (1, 0, None, 8), (2, 516, None, 512)),
+    ]
+    assert (transfers[4]["value"], transfers[4]["element_size"], transfers[4]["rows"]) == (7, 4, 3)
+    lives = [(each["type"], each["buffer"]["size"]) for each in records if each["type"] in ("alloc", "free")]
+    assert lives == [("alloc", 16), ("alloc", 4096), ("alloc", 64), ("free", 16)]
+    assert {each["type"] for each in trace(driver, source, {}).records} == {
+        "process",
+        "driver",
+        "kernel",
+        "launch",
+        "end",
+    }
+
+
+def test_hashes_tell_what_was_written(driver):
+    def run(garbage, first):
+        source = f"""
+            big = upload(bytes([{garbage}]) * 200_003)
+            upload(floats({first}, *range(1, 20_000)), at(big, 60_000))
+            launch(scale, at(big, 60_000), 20_000), launch(scale, a, 0)
+            """
+        return trace(driver, source, {"hash": True}).launches
+
+    (base, idle), (stale, _), (other, _) = run(1, 5), run(2, 5), run(1, 6)
+    (write,) = base["writes"]
+    assert (write["buffer"]["offset"], write["size"], write["param"], idle["writes"]) == (
+        60_000,
+        80_000,
+        0,
+        [],
+    )
+    assert write["buffer_hash"] == base["args"][0]["hash"] != stale["args"][0]["hash"]
+    assert write["hash"] == stale["writes"][0]["hash"] != other["writes"][0]["hash"]
+
+
+@pytest.mark.parametrize("code", ["captured.fatbin", "captured.ptx"])
+def test_a_capture_replays_after_it_is_moved(driver, code):
+    run = capture(driver, MODEL, code=code)
+    assert run.stdout == driver.untraced(program(MODEL)).stdout and run.messages == []
+    kinds = [operation["kind"] for step in of_type(run.records, "step") for operation in step["operations"]]
+    assert kinds == ["launch", "copy", "memset", "launch", "upload", "launch", "launch"]
+    assert {region["symbol"] for region in of_type(run.records, "region") if "symbol" in region} == {
+        "factor",
+        "calls",
+    }
+    assert all(path.stat().st_mode & 0o077 == 0 for path in (driver.folder / "cap").rglob("*"))
+    (driver.folder / "cap").rename(driver.folder / "moved")
+    assert re.fullmatch(
+        r"replayed 4 launches and 3 copies .*: all \d+ results match\n", driver.kspy("replay", "moved").stdout
+    )
+    assert driver.kspy("print", "moved").stdout.count("\n") == 4
+    assert ".entry add_rows" in driver.kspy("show", "moved", "add_rows", "--ptx").stdout
+
+
+@pytest.mark.parametrize("options", [{"skip": 1, "count": 2}, {"kernel": "add_rows"}, {"every": 2}])
+def test_a_part_of_a_run(driver, options):
+    run = capture(driver, MODEL, options)
+    assert json.loads(replay(driver, "--json").stdout)["launches"] == len(run.launches) < 4
+
+
+def test_under_a_bare_preload(mock):
+    mock.preload = True
+    capture(mock, MODEL)
+    assert "4 launches" in replay(mock).stdout
+
+
+def test_graphs_and_threads(driver):
+    source = """
+        context = make("cuCtxGetCurrent")
+        def work():
+            call("cuCtxSetCurrent", context)
+            own = make("cuStreamCreate", 1)
+            for _ in range(20):
+                launch(scale, b, 1, stream=own)
+        upload(floats(1), variable(b"factor"))
+        threads = [threading.Thread(target=work) for _ in range(3)]
+        [each.start() for each in threads]
+        def nodes():
+            call("cuMemsetD32Async", a, 0x40000000, size(2), stream)
+            launch(scale, a, 4, stream=stream), launch(scale, a, 3, stream=stream)
+        executable = instantiate(capture(stream, nodes))
+        call("cuGraphLaunch", executable, stream), call("cuGraphLaunch", executable, stream)
+        [each.join() for each in threads]
+        """
+    run = capture(driver, source)
+    graphs = [
+        [each["kind"] for each in step["operations"]]
+        for step in of_type(run.records, "step")
+        if len(step["operations"]) > 1
+    ]
+    assert graphs == [["memset", "launch", "launch"]] * 2
+    assert [launch.get("writes_of") for launch in run.launches if "graph" in launch] == [None, "graph"] * 2
+    assert "64 launches and 2 copies" in replay(driver).stdout
+
+
+def test_an_idle_pool_stays_small(driver):
+    source = """
+        pool = allocate(1 << 28 if IS_MOCK else 20 << 30)
+        for page in range(8):
+            upload(floats(*range(16384)), at(pool, page << 24))
+        launch(scale, at(pool, 1 << 24), 2)
+        """
+    capture(driver, source)
+    (memory,) = (driver.folder / "cap").glob("memory-*.bin")
+    assert memory.stat().st_size < 3 * 65536 and "match" in replay(driver).stdout
+
+
+@pytest.mark.parametrize("is_random", [True, False])
+def test_addresses_that_the_replay_itself_would_use(mock, is_random):
+    capture(mock, "launch(scale, a, 4)")
+    prefix = [] if is_random else ["setarch", "-R"]
+    if not is_random and mock.untraced([*prefix, "true"], status=None).status != 0:
+        pytest.skip("address randomisation cannot be turned off here")
+    # All the addresses that libraries can get, but for those near the stack.
+    region = {"type": "region", "process": read_log(mock.log)[0]["process"]}
+    with mock.log.open("a") as log:
+        for address in (0x7EFF << 32, 0x7F7F << 32, 0x7FFFF7F00000):
+            print(json.dumps(region | {"address": hex(address), "size": 4096}), file=log)
+    for _ in range(5):
+        assert "match" in mock.untraced([*prefix, KSPY, "replay", "cap"]).stdout
+
+
+def test_a_changed_input_byte(driver):
+    capture(driver, MODEL)
+    (memory,) = (driver.folder / "cap").glob("memory-*.bin")
+    data = memory.read_bytes()
+    memory.write_bytes(data.replace(b"\x00\x00\x00\x40\x00\x00\x40\x40", b"\x00\x01\x00\x40\x00\x00\x40\x40"))
+    assert memory.read_bytes() != data and "damaged" in replay(driver, status=2).stderr
+    first, summary = parse(replay(driver, "--edited", "--json", status=1).stdout)
+    assert (first["seq"], first["verdict"], summary["differs"], summary["follows"]) == (0, "differs", 1, 2)
+
+
+def test_a_kernel_that_varies(driver):
+    capture(driver, "launch(scale, a, 4), launch(read_clock, b); call('cuMemcpyDtoD_v2', a, b, size(8))")
+    lines = replay(driver, status=3).stdout.splitlines()
+    assert lines[0].startswith("launch 1, read_clock, varies") and lines[1].endswith(
+        "differ: 0, that vary: 1, that follow from those: 1"
+    )
+
+
+def test_repeat_times_each_launch_from_the_same_state(driver):
+    capture(driver, MODEL)
+    *times, summary = parse(replay(driver, "--repeat", "5", "--json").stdout)
+    assert [(each["seq"], each["count"]) for each in times] == [(seq, 5) for seq in range(4)] and summary[
+        "matches"
+    ]
+    assert all(0 < each["min_ns"] <= each["median_ns"] <= each["max_ns"] for each in times)
+    assert replay(driver, "--repeat", "1").stdout.splitlines()[3].split()[::4] == ["2", "add_rows"]
+
+
+TEXTURE = """
+resource, texture = struct.pack("i4xQ2iQ112x", 2, b.value, 0x20, 1, 4096), c_uint64()
+call("cuTexObjectCreate", byref(texture), resource, bytes(104), None)
+launch(takes_texture, texture)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (TEXTURE, "takes_texture takes a texture"),
+        ("launch(load('ncclDevKernel_Fake'), a)", "ncclDevKernel_Fake is a collective"),
+    ],
+)
+def test_what_cannot_be_replayed_is_named(driver, source, cause):
+    assert cause in capture(driver, "launch(scale, a, 4)\n" + source).stderr
+    refused = replay(driver, "--partial", status=2)
+    assert cause in refused.stderr and refused.stdout == ""
+
+
+def test_over_the_budget(mock):
+    source = "for n in range(9): launch(scale, upload(bytes([n + 1]) * 1000, b), 4)"
+    run = capture(
+        mock,
+        source + "\nupload(os.urandom(1 << 20)), upload(os.urandom(1 << 20)), launch(scale, a, 1)",
+        {"max-capture": "500kB"},
+    )
+    assert len(run.launches) == 10 and "--max-capture" in run.messages[0]
+    assert "cut short" in replay(mock, status=2).stderr and "9 launches" in replay(mock, "--partial").stdout
+
+
+def test_several_processes(mock):
+    run = capture(mock, "launch(scale, a, 4); os.wait() if os.fork() else launch(load(), 1)")
+    pids = [each["pid"] for each in of_type(run.records, "capture")]
+    assert (
+        f"(pid {pids[1]})" in replay(mock, status=2).stderr
+        and "match" in replay(mock, "--process", pids[0]).stdout
+    )
+
+
+def setting(kind, key, value):
+    return lambda record: record["type"] == kind and record.update({key: value})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda record: None, None),
+        (setting("kernel", "architecture", "sm_80"), "made on sm_80, and this mock GPU is sm_90"),
+        (setting("kernel", "cubin", "../outside"), "outside its folder"),
+        (setting("kernel", "cubin", "code/link"), "outside its folder"),
+        (setting("capture", "file", "/dev/zero"), "outside its folder"),
+        (setting("kernel", "cubin", "code/none"), "code/none is missing"),
+        (setting("kernel", "id", 99), "no kernel record"),
+        (setting("capture", "format", 2), "Upgrade kspy"),
+        (setting("end", "type", "other"), "cut short"),
+        (setting("region", "size", 1 << 50), 'no valid "size"'),
+        (setting("region", "address", "12"), 'no valid "address"'),
+        (setting("step", "operations", [{"kind": "launch"}]), 'no valid "seq"'),
+        (
+            setting("contents", "pieces", [{"address": "0x1", "size": 9, "at": 1 << 30, "hash": ""}]),
+            "is cut short",
+        ),
+    ],
+)
+def test_a_damaged_capture_is_refused(mock, change, cause):
+    capture(mock, MODEL)
+    (mock.folder / "outside").write_text("")
+    os.symlink("../../outside", mock.folder / "cap/code/link")
+    edit(mock, change)
+    run = replay(mock, status=2 if cause else 0)
+    assert (cause in run.stderr and run.stdout == "") if cause else "match" in run.stdout
+
+
+def test_options_and_overwriting(mock):
+    assert "-o" in mock.kspy("run", "--capture", "cap", "-o", "x", "true", status=125).stderr
+    assert "not a capture" in replay(mock, status=2).stderr
+    capture(mock, MODEL)
+    assert "-f" in capture(mock, MODEL, status=125).stderr
+    capture(mock, MODEL, {"force": True})
+    assert len(list((mock.folder / "cap").glob("memory-*"))) == 1
+    for image in (mock.folder / "cap/code").glob("*.cubin"):
+        image.write_bytes(image.read_bytes()[:-9])
+    assert ".cubin does not have its hash" in replay(mock, status=2).stderr

@@ -1,0 +1,56 @@
+// The few kernels that the mock runs, on the host: kspy's own, and those of captured.cu.
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <string_view>
+
+#include "mock.h"
+
+namespace {
+
+template <typename T>
+T argument(const KernelNodeParams& launch, std::size_t index) {
+  T value;
+  std::memcpy(&value,
+              launch.params != nullptr
+                  ? launch.params[index]
+                  : static_cast<char*>(launch.extra[1]) + launch.function->params[index].offset,
+              sizeof value);
+  return value;
+}
+
+void hash_pages(const char* base, std::size_t size, std::uint64_t* hashes) {
+  for (std::size_t at = 0; at < size; at += 65536) {
+    const std::string_view page(base + at, std::min<std::size_t>(size - at, 65536));
+    *hashes++ =
+        page.find_first_not_of('\0') == std::string_view::npos ? 0 : std::hash<std::string_view>()(page);
+  }
+}
+
+struct Table {
+  float** rows;
+  int count;
+};
+
+}  // namespace
+
+void run_kernel(const KernelNodeParams& launch) {
+  const std::string& name = launch.function->name;
+  if (name == "kspy_hash_pages")
+    hash_pages(argument<const char*>(launch, 0), argument<std::size_t>(launch, 1),
+               argument<std::uint64_t*>(launch, 2));
+  if (name == "read_clock")
+    *argument<long*>(launch, 0) = std::chrono::steady_clock::now().time_since_epoch().count();
+  if (name == "add_rows") {
+    const auto table = argument<Table>(launch, 0);
+    for (int row = 1; row < table.count; ++row) *table.rows[0] += *table.rows[row];
+  }
+  if (name == "scale_and_count") {
+    int& calls = *static_cast<int*>(variable_of(launch.function->module, "calls"));
+    const float factor = *static_cast<float*>(variable_of(launch.function->module, "factor"));
+    auto* data = argument<float*>(launch, 0);
+    for (int at = 0; at < argument<int>(launch, 1); ++at)
+      data[at] = data[at] * factor + static_cast<float>(calls);
+    ++calls;
+  }
+}
