@@ -21,7 +21,7 @@ constexpr std::uint64_t kReservedBlock = std::uint64_t{32} << 20;
 constexpr std::uint64_t kMappedBlock = std::uint64_t{2} << 20;
 
 constexpr const char* kAttemptVariable = "KSPY_REPLAY_ATTEMPT";
-constexpr long kMaxAttempts = 32;
+constexpr long kMaxAttempts = 8;
 
 std::vector<Range> covering(std::vector<Range> ranges, std::uint64_t block) {
   std::ranges::sort(ranges, {}, &Range::address);
@@ -35,15 +35,32 @@ std::vector<Range> covering(std::vector<Range> ranges, std::uint64_t block) {
   return whole;
 }
 
-bool claim(const Range& range) {
-  void* wanted = reinterpret_cast<void*>(range.address);
-  return mmap(wanted, range.size, PROT_NONE,
-              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE, -1, 0) == wanted;
+// Where the kernel would put that much, given a hint.
+std::uint64_t place_for(const Range& range) {
+  void* given = mmap(reinterpret_cast<void*>(range.address), range.size, PROT_NONE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (given != MAP_FAILED) munmap(given, range.size);
+  return reinterpret_cast<std::uintptr_t>(given);
+}
+
+// It is not held until the driver is loaded, because the driver then refuses it for good.
+bool will_stay_free(const Range& range) {
+  constexpr std::uint64_t kRoomToGrowDown = std::uint64_t{64} << 30;
+  const std::uint64_t next_mapping = place_for({0, kReservedBlock});
+  return place_for(range) == range.address &&
+         (next_mapping < range.address || next_mapping >= range.end() + kRoomToGrowDown);
 }
 
 // The kernel starts a process's mappings below the room that its stack may take, with or without
 // randomisation.
-[[noreturn]] void start_again(long attempt) {
+[[noreturn]] void start_again(const Range& wanted) {
+  const char* attempts = std::getenv(kAttemptVariable);
+  const long attempt =
+      1 + std::clamp(attempts != nullptr ? std::strtol(attempts, nullptr, 10) : 0, 0L, kMaxAttempts);
+  if (attempt > kMaxAttempts)
+    throw std::runtime_error(
+        fmt::format("cannot have the capture's addresses from {:#x} to {:#x}", wanted.address, wanted.end()));
+
   constexpr rlim_t kStep = rlim_t{2} << 40;
   rlimit stack{};
   getrlimit(RLIMIT_STACK, &stack);
@@ -77,28 +94,20 @@ AddressSpace::AddressSpace(const log::Capture& capture) {
     const auto* region = std::get_if<log::Capture::Region>(&event);
     if (region != nullptr && region->symbol.empty() && region->size > 0) regions.push_back(*region);
   }
-  claimed_ = covering(regions, kReservedBlock);
+  reserved_ = covering(regions, kReservedBlock);
   used_ = covering(regions, kMappedBlock);
   use_ordinary_stacks();
 
-  const auto taken = std::ranges::find_if_not(claimed_, claim);
-  if (taken == claimed_.end()) return;
-  const char* attempts = std::getenv(kAttemptVariable);
-  const long attempt = 1 + (attempts != nullptr ? std::strtol(attempts, nullptr, 10) : 0);
-  if (attempt > 0 && attempt <= kMaxAttempts) start_again(attempt);
-  throw std::runtime_error(
-      fmt::format("cannot have the capture's addresses from {:#x} to {:#x}. Is ulimit -v too low?",
-                  taken->address, taken->end()));
+  for (const Range& range : reserved_) {
+    if (!will_stay_free(range)) start_again(range);
+  }
 }
 
 void AddressSpace::map(Driver& driver) const {
-  for (const Range& range : claimed_) {
-    munmap(reinterpret_cast<void*>(range.address), range.size);
+  for (const Range& range : reserved_) {
     CUdeviceptr given = 0;
     KSPY_CUDA(driver, cuMemAddressReserve)(&given, range.size, 0, range.address, 0);
-    if (given != range.address)
-      throw std::runtime_error(
-          fmt::format("the driver will not give the capture's addresses from {:#x}", range.address));
+    if (given != range.address) start_again(range);
   }
   const CUmemLocation gpu{CU_MEM_LOCATION_TYPE_DEVICE, 0};
   const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = gpu};

@@ -1,7 +1,7 @@
 // Puts the GPU's memory back at a capture's addresses, so that pointers inside opaque structs stay valid.
 //
-// Those addresses lie among a process's libraries and heaps. So they are claimed before the driver is loaded.
-// If this process already uses one, it starts itself again, with its mappings moved out of the way.
+// Those addresses lie among a process's libraries and heaps. If this process uses one, or would
+// come to, it starts itself again, with its mappings moved out of the way.
 #pragma once
 
 #include <vector>
@@ -11,16 +11,16 @@
 
 namespace kspy::replay {
 
+// Use it before anything has been written to stdout, since its members may not return. They throw.
 class AddressSpace {
  public:
-  // Call it before anything has been written to stdout, since it may not return. Throws.
   explicit AddressSpace(const log::Capture& capture);
 
-  // Hands the addresses to the driver, and puts memory behind them. Throws.
+  // Hands the addresses to the driver, and puts memory behind them.
   void map(Driver& driver) const;
 
  private:
-  std::vector<log::Capture::Range> claimed_;
+  std::vector<log::Capture::Range> reserved_;
   std::vector<log::Capture::Range> used_;
 };
 
