@@ -54,7 +54,7 @@ set_up_build() {
 
 set_up_tests() {
   set_up_build
-  install_packages libgtest-dev libbenchmark-dev binutils gdb make locales time zstd
+  install_packages libgtest-dev libbenchmark-dev binutils gdb graphviz make locales time zstd
   pip_install pytest pytest==8.3.5 pytest-xdist==3.6.1 numpy==2.2.6
   # CUDA 12's runtime and assembler, to test with both major versions.
   pip_install cuda12 --upgrade --target "$deps/cuda12" nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-nvcc-cu12==12.4.131

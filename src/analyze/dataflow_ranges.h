@@ -1,0 +1,52 @@
+// A value for each of a set of byte ranges.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <ranges>
+
+namespace kspy::analyze {
+
+// The ranges never overlap: a new one takes its bytes from those that were there.
+template <typename Value>
+class RangeMap {
+ public:
+  struct Entry {
+    std::uint64_t end = 0;
+    Value value;
+  };
+
+  // Pairs of a first byte and an Entry, in order. The outer two may reach beyond the range.
+  auto overlapping(std::uint64_t begin, std::uint64_t end) {
+    auto first = entries_.upper_bound(begin);
+    if (first != entries_.begin() && std::prev(first)->second.end > begin) --first;
+    return std::ranges::subrange(first, begin < end ? entries_.lower_bound(end) : first);
+  }
+
+  void erase(std::uint64_t begin, std::uint64_t end) {
+    if (begin >= end) return;
+    split_at(begin);
+    split_at(end);
+    entries_.erase(entries_.lower_bound(begin), entries_.lower_bound(end));
+  }
+
+  void assign(std::uint64_t begin, std::uint64_t end, const Value& value) {
+    erase(begin, end);
+    if (begin < end) entries_.emplace(begin, Entry{end, value});
+  }
+
+ private:
+  void split_at(std::uint64_t place) {
+    const auto after = entries_.lower_bound(place);
+    if (after == entries_.begin()) return;
+    Entry& entry = std::prev(after)->second;
+    if (entry.end <= place) return;
+    entries_.emplace_hint(after, place, entry);
+    entry.end = place;
+  }
+
+  std::map<std::uint64_t, Entry> entries_;
+};
+
+}  // namespace kspy::analyze
