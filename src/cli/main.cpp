@@ -46,9 +46,9 @@ int dispatch(int argc, char** argv) {
   CLI::App app("kspy: strace for CUDA kernels", "kspy");
   app.set_version_flag("--version", "kspy " KSPY_VERSION);
   app.require_subcommand(0, 1);
-  const std::vector<Command> commands = {add_run(app),     add_ctl(app),    add_print(app),  add_summary(app),
-                                         add_kernels(app), add_show(app),   add_debug(app),  add_diff(app),
-                                         add_replay(app),  add_doctor(app), add_collect(app)};
+  const std::vector<Command> commands = {
+      add_run(app),   add_ctl(app),  add_print(app),  add_summary(app), add_kernels(app), add_show(app),
+      add_debug(app), add_diff(app), add_replay(app), add_export(app),  add_doctor(app),  add_collect(app)};
   app.footer(kExamples);
   const auto chosen = std::ranges::find_if(
       commands, [&](const Command& command) { return argc > 1 && command.parser->get_name() == argv[1]; });
