@@ -80,6 +80,7 @@ struct Dataflow {
     std::uint64_t product = 0;  // Above zero, and the same for the kernels of one matrix product.
     std::pair<std::uint64_t, std::uint64_t> replay;  // A graph's id and replay, or zeros.
     std::uint64_t destination = 0;
+    bool has_rows = false;
     bool has_failed = false;
     bool has_arguments = true;
     bool is_observed = false;  // `changes` has all that it changed.

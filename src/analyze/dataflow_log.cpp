@@ -190,6 +190,7 @@ class ProcessReader {
     };
     const auto destination = reader_->need<JsonObject>(record, "destination");
     const auto source = find<JsonObject>(record, "source");
+    node.has_rows = number(record, "rows") > 1 || number(record, "slices") > 1;
     node.destination = address_of(destination);
     node.kind = !source                          ? kMemset
                 : is_set(destination, "on_host") ? kDownload

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <deque>
+#include <utility>
 
 #include "analyze/output.h"
 #include "analyze/plan_steps.h"
@@ -124,7 +125,27 @@ class Plan {
   // They show which buffers are the outputs.
   void add_downloads_before(std::size_t end) {
     for (; next_node_ < end; ++next_node_) {
-      if (is_plain_download(flow_.nodes[next_node_])) append_item(steps_, describer_.describe(next_node_));
+      if (is_plain_download(flow_.nodes[next_node_]) && describer_.has_described_sources(next_node_))
+        append_item(steps_, describer_.describe(next_node_));
+    }
+  }
+
+  // A capture begins at its first launch. The uploads just before that, a model's weights, are in its
+  // starting state.
+  void add_uploads_before(std::size_t first) {
+    RangeMap<bool> overwritten;
+    std::deque<std::pair<std::size_t, std::vector<Capture::Piece>>> uploads;
+    for (std::size_t index = first; index-- > 0 && flow_.nodes[index].seq == flow_.nodes[first].seq;) {
+      const Dataflow::Node& node = flow_.nodes[index];
+      if (node.uses.empty() || !node.uses.back().is_written) continue;
+      const Capture::Range range{node.uses.back().address, node.uses.back().length};
+      if (node.kind == Kind::kUpload && !node.has_rows &&
+          overwritten.overlapping(range.address, range.end()).empty())
+        uploads.emplace_front(index, memory_.pieces_of(range));
+      overwritten.assign(range.address, range.end(), true);
+    }
+    for (const auto& [index, bytes] : uploads) {
+      if (!bytes.empty()) append_item(steps_, describer_.describe(index, bytes));
     }
   }
 
@@ -134,6 +155,7 @@ class Plan {
     if (nodes.empty()) return PlanJson::object();
     const std::size_t node = nodes.front();
     nodes.pop_front();
+    if (!std::exchange(has_begun_, true)) add_uploads_before(node);
     add_downloads_before(node);
     return describer_.describe(node, bytes);
   }
@@ -260,6 +282,7 @@ class Plan {
   std::map<std::uint64_t, std::deque<std::size_t>> transfers_;  // Likewise, by destination.
   RangeMap<bool> regions_;
   std::size_t next_node_ = 0;
+  bool has_begun_ = false;
   std::string steps_;
 };
 

@@ -67,6 +67,14 @@ std::size_t StepDescriber::input_of(const Use& use, const Source& source) {
                                     memory_.pieces_of({source.address, size}));
 }
 
+bool StepDescriber::has_described_sources(std::size_t node) const {
+  const auto is_described = [&](const Source& source) {
+    return source.kind == Source::Kind::kNode && is_described_[source.node];
+  };
+  return std::ranges::all_of(flow_.nodes[node].uses,
+                             [&](const Use& use) { return std::ranges::all_of(use.sources, is_described); });
+}
+
 PlanJson StepDescriber::describe_source(const Use& use, const Source& source) {
   PlanJson json;
   // A capture may begin after the log does.

@@ -19,6 +19,9 @@ class StepDescriber {
   // `bytes` are what an upload copied, if a capture has them.
   PlanJson describe(std::size_t node, std::span<const log::Capture::Piece> bytes = {});
 
+  // Whether all that the node reads comes from steps of the plan.
+  bool has_described_sources(std::size_t node) const;
+
   // Call it when memory has been filled behind the log's back.
   void forget_inputs() { inputs_by_place_.clear(); }
 

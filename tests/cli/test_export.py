@@ -9,9 +9,9 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
-from exports import RUN_PLAN, edges_of
+from exports import RUN_PLAN, bytes_of, edges_of
 
-from harness import PROGRAMS, of_type, script
+from harness import PROGRAMS, of_type, read_log, script
 
 POOL = 1 << 30
 
@@ -361,6 +361,7 @@ def nodes():
 call("cuGraphLaunch", instantiate(capture(stream, nodes)), stream)
 IS_MOCK or call("cuCtxSynchronize")
 launch(add_rows, bytes(c_void_p(b.value + 8)) + struct.pack("i4x", 0))
+upload(floats(1, 2, 3, 4), b)
 call("cuMemcpyDtoH_v2", (ctypes.c_float * 4)(), a, size(16))
 """
 
@@ -378,17 +379,31 @@ def run_plan(tracer, plan, *folder, status=0):
 def test_the_sample_runs_a_captures_plan(driver):
     plan = captured_plan(driver)
     steps = [step for step in plan["steps"] if step["kind"] != "load"]
-    assert [
-        step["kind"] for step in steps
-    ] == ["upload", "upload", "launch", "copy", "memset", "launch", "memset", "launch", "launch", "download"]
+    assert [step["kind"] for step in steps] == [
+        "upload",
+        "upload",
+        "launch",
+        "copy",
+        "memset",
+        "launch",
+        "memset",
+        "launch",
+        "launch",
+        "download",
+    ]
     assert {buffer.get("symbol") for buffer in plan["buffers"]} == {None, "factor", "calls"}
     assert [bytes_of(plan, plan["inputs"][step["input"]]) for step in steps[:2]] == [
         struct.pack("4f", 1, 2, 3, 4),
         bytes(4096),
     ]
-    assert [plan["inputs"][step["input"]]["hash"] for step in steps[:2]] == [
-        step["results"][0]["hash"] for step in steps[:2]
-    ]
+    (logged,) = (
+        each
+        for each in of_type(read_log(driver.folder / "cap/log.jsonl"), "step")
+        if each["operations"][0]["kind"] == "upload"
+    )
+    assert (
+        plan["inputs"][steps[9]["input"]]["hash"] == logged["results"][0]["hash"] == plan["inputs"][0]["hash"]
+    )
     assert [source["step"] for source in steps[5]["args"][0]["from"]] == [steps[3]["id"]]
     assert [patch["param"] for patch in steps[8]["patches"]] == [0]
 

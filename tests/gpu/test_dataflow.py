@@ -82,11 +82,7 @@ def test_the_sample_runs_the_plan(tracer):
     assert set(inputs) == {data for name, data in tensors.items() if name != "y"}
     assert "results match" in tracer.untraced([RUN_PLAN, "/dev/stdin"], stdin=text).stdout
 
-    # Without its own check, the upload's damage is found by the first layer's.
-    for step in plan["steps"]:
-        if step["kind"] == "upload":
-            del step["results"]
     with Path(plan["folder"], plan["memory_file"]).open("r+b") as memory:
         memory.seek(inputs[tensors["x"]]["pieces"][0]["at"] + 3)
         memory.write(b"\x42")
-    assert "differs" in tracer.untraced([RUN_PLAN, "/dev/stdin"], stdin=json.dumps(plan), status=1).stdout
+    assert "differs" in tracer.untraced([RUN_PLAN, "/dev/stdin"], stdin=text, status=1).stdout
