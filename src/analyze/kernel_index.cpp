@@ -32,8 +32,9 @@ std::string describe_damage(const std::string& name, const std::vector<std::stri
   return fmt::format("{} is damaged: {}{}", name, parts[0], more);
 }
 
-ImagesBySymbol images_of_file(const CodeInput& input, std::string& damage) {
+ImagesBySymbol images_of_file(const CodeInput& input, bool is_lookup, std::string& damage) {
   binary::FoundCode found = binary::find_code(input.file->bytes());
+  if (is_lookup) binary::add_packed_cubins(input.file->bytes(), found);
   input.file->release_pages();
   std::vector<binary::FatbinEntry> entries;
   for (const binary::FoundImage& image : found.images)
@@ -85,7 +86,7 @@ KernelIndex::KernelIndex(const std::string& from, const std::optional<binary::Ke
     : input_(from) {
   ImagesBySymbol by_symbol;
   if (input_.file) {
-    by_symbol = images_of_file(input_, damage_);
+    by_symbol = images_of_file(input_, query.has_value(), damage_);
   } else {
     logged_ = read_logged_kernels(input_.log, input_.log_folder, input_.log != from);
     if (logged_.empty()) throw std::runtime_error(name() + " is a log with no kernels in it");

@@ -63,9 +63,11 @@ std::span<const binary::FatbinEntry> LoggedCode::entries_at(const std::string& p
 
 void LoggedCode::search(const std::string& library, std::span<KernelImage* const> images) try {
   status_of(library);
+  const binary::Bytes file = files_.try_emplace(library, library).first->second.bytes();
+  binary::FoundCode code = binary::find_code(file);
+  binary::add_packed_cubins(file, code);
   std::vector<binary::FatbinEntry> entries;
-  for (const binary::FoundImage& found :
-       binary::find_code(files_.try_emplace(library, library).first->second.bytes()).images)
+  for (const binary::FoundImage& found : code.images)
     entries.insert(entries.end(), found.entries.begin(), found.entries.end());
   const std::vector<binary::EntryFacts> facts = binary::read_kernel_facts(entries);
   std::vector<std::byte> storage;

@@ -1,6 +1,7 @@
 #include "binary/code_file.h"
 
 #include <algorithm>
+#include <set>
 
 #include "binary/extent.h"
 #include "binary/image.h"
@@ -57,17 +58,6 @@ bool starts_cubin(Bytes rest) {
   constexpr std::size_t kMachine = offsetof(Elf64_Ehdr, e_machine);
   return starts_elf(rest) && rest.size() >= kMachine + 2 &&
          read<std::uint16_t>(rest, kMachine, "") == EM_CUDA;
-}
-
-// Nothing if its end lies outside.
-std::optional<std::uint64_t> extent_within(Bytes bytes) {
-  const auto copy = [bytes](std::uint64_t offset, void* destination, std::size_t size) {
-    const Bytes rest = bytes.subspan(std::min<std::uint64_t>(offset, bytes.size()));
-    const Bytes part = rest.first(std::min(size, rest.size()));
-    std::ranges::copy(part, static_cast<std::byte*>(destination));
-    return part.size();
-  };
-  return image_extent(copy, bytes.size());
 }
 
 // What stands behind one signature.
@@ -140,6 +130,28 @@ FoundCode find_code(Bytes file) {
     }
   }
   return found;
+}
+
+void add_packed_cubins(Bytes file, FoundCode& found) {
+  constexpr std::string_view kZstdMagic = "\x28\xB5\x2F\xFD";
+  constexpr std::size_t kMaxStrangers = 10'000;
+  std::set<const std::byte*> in_fatbins;
+  for (const FoundImage& image : found.images) {
+    for (const FatbinEntry& entry : image.entries) in_fatbins.insert(entry.stored.data());
+  }
+  const std::string_view text = as_text(file);
+  std::size_t strangers = 0;
+  for (std::size_t at = text.find(kZstdMagic); at < text.size() && strangers < kMaxStrangers;
+       at = text.find(kZstdMagic, at + 1)) {
+    if (in_fatbins.contains(&file[at])) continue;
+    const std::optional<FatbinEntry> entry = read_packed_cubin(file.subspan(at));
+    if (!entry) {
+      ++strangers;
+      continue;
+    }
+    found.images.push_back({at, {*entry}});
+    at += entry->stored.size() - 1;
+  }
 }
 
 }  // namespace kspy::binary

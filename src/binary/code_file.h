@@ -23,4 +23,8 @@ struct FoundCode {
 // many names. Inflates nothing.
 FoundCode find_code(Bytes file);
 
+// Adds the cubins that a library has compressed by itself, outside any fatbin. cuBLASLt has hundreds, which
+// inflate to half as much again as all its other code.
+void add_packed_cubins(Bytes file, FoundCode& found);
+
 }  // namespace kspy::binary

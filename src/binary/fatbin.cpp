@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include <memory>
+
 #include "binary/extent.h"
 
 namespace kspy::binary {
@@ -86,6 +88,20 @@ Bytes FatbinEntry::contents(std::vector<std::byte>& storage) const {
                  static_cast<int>(stored.size()), static_cast<int>(storage.size())));
   if (size != inflated_size) throw FormatError("a fatbin entry does not decompress");
   return storage;
+}
+
+std::optional<FatbinEntry> read_packed_cubin(Bytes bytes) {
+  const std::uint64_t inflated_size = ZSTD_getFrameContentSize(bytes.data(), bytes.size());
+  const std::size_t size =
+      inflated_size <= kMaxInflatedBytes ? ZSTD_findFrameCompressedSize(bytes.data(), bytes.size()) : 0;
+  if (size == 0 || ZSTD_isError(size) != 0) return std::nullopt;
+  Elf64_Ehdr header{};
+  ZSTD_inBuffer input{bytes.data(), size, 0};
+  ZSTD_outBuffer output{&header, sizeof header, 0};
+  const std::unique_ptr<ZSTD_DCtx, std::size_t (*)(ZSTD_DCtx*)> stream(ZSTD_createDCtx(), ZSTD_freeDCtx);
+  ZSTD_decompressStream(stream.get(), &output, &input);
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_CUDA) return std::nullopt;
+  return FatbinEntry{CodeKind::kCubin, 0, kZstd, inflated_size, bytes.first(size)};
 }
 
 std::vector<FatbinEntry> read_fatbin(Bytes bytes) {

@@ -31,6 +31,9 @@ struct FatbinEntry {
   Bytes contents(std::vector<std::byte>& storage) const;
 };
 
+// The zstd frame at the start of `bytes`, if it holds a cubin. Only its first block is inflated.
+std::optional<FatbinEntry> read_packed_cubin(Bytes bytes);
+
 // Lists the container at the start of `bytes`, and inflates nothing. Throws FormatError.
 std::vector<FatbinEntry> read_fatbin(Bytes bytes);
 

@@ -21,13 +21,18 @@ std::vector<FatbinEntry> read_entries(Bytes image) {
   return {{CodeKind::kPtx, 0, 0, text.size(), as_bytes(text)}};
 }
 
-Bytes whole_image(Bytes bytes) {
-  const auto read = [&](std::uint64_t offset, void* destination, std::size_t size) {
-    const Bytes rest = bytes.subspan(std::min(offset, bytes.size()));
-    std::ranges::copy(rest.first(std::min(size, rest.size())), static_cast<std::byte*>(destination));
-    return std::min(size, rest.size());
+std::optional<std::uint64_t> extent_within(Bytes bytes) {
+  const auto copy = [bytes](std::uint64_t offset, void* destination, std::size_t size) {
+    const Bytes rest = bytes.subspan(std::min<std::uint64_t>(offset, bytes.size()));
+    const Bytes part = rest.first(std::min(size, rest.size()));
+    std::ranges::copy(part, static_cast<std::byte*>(destination));
+    return part.size();
   };
-  const std::optional<std::uint64_t> size = image_extent(read, bytes.size());
+  return image_extent(copy, bytes.size());
+}
+
+Bytes whole_image(Bytes bytes) {
+  const std::optional<std::uint64_t> size = extent_within(bytes);
   if (!size) throw FormatError("the image is shorter than it claims");
   return bytes.first(*size);
 }

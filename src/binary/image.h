@@ -16,7 +16,9 @@ namespace kspy::binary {
 // A cubin or PTX is one entry, of architecture 0. `image` may run on past its end. Throws FormatError.
 std::vector<FatbinEntry> read_entries(Bytes image);
 
-// Without what follows it in `bytes`. Throws FormatError.
+// The size of the image that `bytes` start with. Nothing if its end lies outside.
+std::optional<std::uint64_t> extent_within(Bytes bytes);
+// The image without what follows it in `bytes`. Throws FormatError.
 Bytes whole_image(Bytes bytes);
 
 // A view of bytes that must outlive it. It keeps the entry that it inflated last. Every member

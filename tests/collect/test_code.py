@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import textwrap
 
 import pytest
@@ -42,9 +43,9 @@ def test_each_recorded_kernel_is_introduced_once(mock):
 
 
 @pytest.mark.parametrize("is_altered", [False, True])
-def test_an_image_that_a_library_copies_before_loading(mock, is_altered):
+def test_an_image_that_a_library_unpacks_before_loading(mock, is_altered):
     library = mock.folder / "libunpacks.so"
-    cubin = (PROGRAMS / "kernels.cubin").read_bytes()
+    cubin = subprocess.check_output(["zstd", "-qc", PROGRAMS / "kernels.cubin"])
     shutil.copy(PROGRAMS / "liblinked_driver.so", library)
     with library.open("ab") as file:
         file.write(bytes(-library.stat().st_size % 8) + cubin)
@@ -58,6 +59,7 @@ def test_an_image_that_a_library_copies_before_loading(mock, is_altered):
     assert kernel["loaded_by"] == str(library)
     shown = show(mock, "tagged", "--sass", status=2 if is_altered else 0)
     assert "--code" in shown.stderr if is_altered else "EXIT" in shown.stdout
+    assert "sm_90" in mock.kspy("kernels", library, "other_tagged").stdout
 
 
 def test_only_the_code_that_ran_is_saved_and_the_folder_can_move(driver):
