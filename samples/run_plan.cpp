@@ -80,7 +80,8 @@ class Runner {
     if (buffer.contains("within")) return address(buffer["within"]);
     CUdeviceptr base = 0;
     if (buffer.at("kind") == "variable") {
-      CALL(cuModuleGetGlobal, &base, nullptr, module_of(buffer),
+      std::size_t size = 0;
+      CALL(cuModuleGetGlobal, &base, &size, module_of(buffer),
            buffer.at("symbol").get<std::string>().c_str());
     } else {
       CALL(cuMemAlloc, &base, buffer.at("size"));
@@ -112,9 +113,9 @@ class Runner {
       if (step.contains("source")) {
         CALL(cuMemcpyDtoD, to, start(step["source"]), size);
       } else if (element == 4) {
-        CALL(cuMemsetD32, to, step.at("value"), size / 4);
+        CALL(cuMemsetD2D32, to, size, step.at("value"), size / 4, 1);
       } else if (element == 2) {
-        CALL(cuMemsetD16, to, step.at("value"), size / 2);
+        CALL(cuMemsetD2D16, to, size, step.at("value"), size / 2, 1);
       } else {
         CALL(cuMemsetD8, to, step.at("value"), size);
       }
@@ -185,11 +186,9 @@ int run_plan(const Json& plan, const std::filesystem::path& folder) {
   if (plan.at("format") != 1) throw std::runtime_error("this sample reads plans of format 1");
   if (!plan.at("obstacles").empty())
     throw std::runtime_error("the plan cannot be run: " + plan["obstacles"][0].dump());
-  CUdevice device = 0;
   CUcontext context = nullptr;
   CALL(cuInit, 0);
-  CALL(cuDeviceGet, &device, 0);
-  CALL(cuDevicePrimaryCtxRetain, &context, device);
+  CALL(cuDevicePrimaryCtxRetain, &context, CUdevice{0});
   CALL(cuCtxSetCurrent, context);
 
   Runner runner(plan, folder);

@@ -215,6 +215,7 @@ class Tracer {
                        contents.is_inferred || use.is_guess || may_only_write || is_further});
     });
     if (!is_unknown && (is_filled || may_only_write)) return;
+    if (use.is_guess && flow_.has_copies && !last_gap_) return;  // Nothing can have filled it.
     const bool is_input = !is_unknown && (last_inner_gap() == 0 || !predates_gap(use, 0));
     use.sources.push_back({is_input ? Source::Kind::kInput : Source::Kind::kUnknown, 0, use.address,
                            end - use.address, use.length == 0 && !use.buffer.is_tensor, use.is_guess});

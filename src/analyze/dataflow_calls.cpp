@@ -11,23 +11,28 @@ using Access = Dataflow::Access;
 using Node = Dataflow::Node;
 using Use = Dataflow::Use;
 
-// Returns whether the kernel has a pointer to the operand.
-bool mark_operand(Node& kernel, const Use& operand) {
-  bool is_found = false;
+bool points_at(const Node& kernel, const Use& operand) {
+  return std::ranges::count(kernel.uses, operand.address, &Use::address) > 0;
+}
+
+void give_operand(Node& kernel, const Use& operand) {
   for (Use& use : kernel.uses) {
-    if (use.address != operand.address) continue;
+    if (use.address != operand.address || !use.param) continue;
     const bool has_other_role = use.access != Access::kScratch && use.access != operand.access;
     use.access = has_other_role ? Access::kReadWrite : operand.access;
     use.length = std::max(use.length, operand.length);
     use.is_guess = false;
-    is_found = true;
   }
-  return is_found;
+  kernel.uses.push_back(operand);
 }
 
-void give_operand(Node& kernel, const Use& operand) {
-  mark_operand(kernel, operand);
-  kernel.uses.push_back(operand);
+// One kernel may clear the result, the next add to it, and a third apply the bias.
+void share_out_result(const std::vector<Node*>& kernels, Use result) {
+  for (Node* kernel : kernels) {
+    if (kernel != kernels.back() && !points_at(*kernel, result)) continue;
+    give_operand(*kernel, result);
+    result.access = Access::kReadWrite;
+  }
 }
 
 // The operands are facts, so the rest of what a scan found is workspace, or stale.
@@ -37,20 +42,19 @@ void share_out_operands(const std::vector<Node*>& kernels) {
     for (Use& use : kernel->uses) use.access = Access::kScratch;
     kernel->operands = {};
   }
+  const auto result = std::ranges::find(operands, Access::kWrite, &Use::access);
   for (const Use& operand : operands) {
     if (operand.access == Access::kWrite) {
-      give_operand(*kernels.back(), operand);
+      share_out_result(kernels, operand);
       continue;
     }
-    // All of a product's kernels may be handed the same struct. The first needs the factors, and the last the
-    // rest.
-    const auto has_it = [&](const Node* kernel) {
-      return std::ranges::count(kernel->uses, operand.address, &Use::address) > 0;
-    };
+    // All the kernels may be handed the same struct. The first needs the factors, and the last the rest.
+    const auto has_it = [&](const Node* kernel) { return points_at(*kernel, operand); };
     const auto last = std::ranges::find_if(kernels.rbegin(), kernels.rend(), has_it);
     const auto first = std::ranges::find_if(kernels, has_it);
-    const bool is_factor = operand.operand == "a" || operand.operand == "b";
-    give_operand(first == kernels.end() ? *kernels.front() : is_factor ? **first : **last, operand);
+    const bool is_overwritten = result != operands.end() && result->address == operand.address;
+    const bool is_read_first = operand.operand == "a" || operand.operand == "b" || is_overwritten;
+    give_operand(first == kernels.end() ? *kernels.front() : is_read_first ? **first : **last, operand);
   }
 }
 

@@ -131,14 +131,16 @@ class ProcessReader {
     std::optional<Use> use = read_pointer(entry, Access::kWritable);
     if (!use) return;
     use->param = number(entry, "offset");
-    use->is_guess = is_set(entry, "inferred");
+    // A whole parameter, which keeps its bytes, was passed on purpose. Only a word within one can be stale.
+    const bool is_untyped = is_set(entry, "inferred");
+    use->is_guess = is_untyped && text(entry, "hex").empty();
     use->hash = text(entry, "hash");
     const std::string_view type = text(entry, "type");
     if (const auto found = known.overlapping(*use->param, *use->param + 1); !found.empty()) {
       use->access = found.front().second.value;
     } else if (type.ends_with(" const*")) {
       use->access = Access::kRead;
-    } else if (use->is_guess || (!has_signature && type == "void*")) {
+    } else if (is_untyped || (!has_signature && type == "void*")) {
       use->access = Access::kUnknown;
     }
     node.uses.push_back(std::move(*use));

@@ -135,8 +135,9 @@ class Plan {
   void add_uploads_before(std::size_t first) {
     RangeMap<bool> overwritten;
     std::deque<std::pair<std::size_t, std::vector<Capture::Piece>>> uploads;
-    for (std::size_t index = first; index-- > 0 && flow_.nodes[index].seq == flow_.nodes[first].seq;) {
+    for (std::size_t index = first; index-- > 0;) {
       const Dataflow::Node& node = flow_.nodes[index];
+      if (node.seq != flow_.nodes[first].seq) break;
       if (node.uses.empty() || !node.uses.back().is_written) continue;
       const Capture::Range range{node.uses.back().address, node.uses.back().length};
       if (node.kind == Kind::kUpload && !node.has_rows &&

@@ -179,6 +179,16 @@ def test_products_share_a_workspace_and_no_data(log, is_observed):
     assert edges == {"split ~> reduce", f"reduce {'->' if is_observed else '~>'} next"}
 
 
+def test_the_kernels_of_a_product_hand_on_its_result(log):
+    gemm = product(1, a=1, b=2, c=3, result=3, bias=4)
+    log.launch("before", writes(3))
+    log.launch("scale", writes(3), gemm=gemm)
+    log.launch("multiply", writes(3), reads(1), reads(2), gemm=gemm)
+    log.launch("epilogue", guess(3), guess(4), gemm=gemm)
+    inputs = {"input buf1 -> multiply", "input buf2 -> multiply", "input buf4 -> epilogue"}
+    assert log.edges() == {"before ~> scale", "scale ~> multiply", "multiply ~> epilogue", *inputs}
+
+
 def test_guesses_are_dashed_and_stale_ones_dropped(log):
     log.launch("old", writes(1))
     successor = {"id": 5, "kind": "tensor", "offset": 0, "size": 8192}
@@ -379,18 +389,10 @@ def run_plan(tracer, plan, *folder, status=0):
 def test_the_sample_runs_a_captures_plan(driver):
     plan = captured_plan(driver)
     steps = [step for step in plan["steps"] if step["kind"] != "load"]
-    assert [step["kind"] for step in steps] == [
-        "upload",
-        "upload",
-        "launch",
-        "copy",
-        "memset",
-        "launch",
-        "memset",
-        "launch",
-        "launch",
-        "download",
-    ]
+    assert (
+        " ".join(step["kind"] for step in steps)
+        == "upload upload launch copy memset launch memset launch launch upload download"
+    )
     assert {buffer.get("symbol") for buffer in plan["buffers"]} == {None, "factor", "calls"}
     assert [bytes_of(plan, plan["inputs"][step["input"]]) for step in steps[:2]] == [
         struct.pack("4f", 1, 2, 3, 4),

@@ -21,8 +21,7 @@ def record(tracer, *options):
     """Returns the bytes of the model's tensors, by name. No two have the same size."""
     folder = tracer.folder / "tensors"
     folder.mkdir()
-    python, script = workload("torch_graphs.py")
-    tracer.kspy("run", *options, python, script.with_name("torch_mlp.py"), folder)
+    tracer.kspy("run", *options, *workload("torch_mlp.py"), folder)
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
@@ -57,6 +56,7 @@ def check_edges(plan, picture, tensors, is_observed):
     sources = [(source, step["id"]) for step in plan["steps"] for source in sources_in(step)]
     edges = {(source["step"], step): source.get("inferred", False) for source, step in sources}
     assert len(edges_of(picture)) == len(edges)
+    assert {step["id"] for step in plan["steps"] if step["kind"] == "launch"} <= {tail for tail, _ in edges}
     named = {
         (names[tail], names[head]): is_inferred
         for (tail, head), is_inferred in edges.items()
