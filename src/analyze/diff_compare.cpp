@@ -8,6 +8,11 @@
 namespace kspy::analyze::diff {
 namespace {
 
+constexpr auto kAspectKinds = std::to_array<std::pair<Aspect, Kind>>({{kShape, Kind::kShape},
+                                                                      {kArguments, Kind::kArgument},
+                                                                      {kStatus, Kind::kStatus},
+                                                                      {kContents, Kind::kContents}});
+
 // Launches whose order counts: a thread's, or a whole process's.
 struct Lane {
   const Process* process = nullptr;
@@ -90,17 +95,12 @@ class Comparer {
     }
     const std::optional<Difference>& first = comparison.tally.first;
     if (first && first->a.launch != nullptr && first->b.launch != nullptr)
-      comparison.first_changes = judge(*first->a.launch, *first->b.launch).changes;
+      comparison.first_changes = all_changes(*first->a.launch, *first->b.launch);
     return comparison;
   }
 
  private:
   using Processes = std::vector<Process*>;
-
-  struct Verdict {
-    std::optional<Kind> kind;
-    std::vector<Change> changes;
-  };
 
   // Two logs of one rank each are compared whichever ranks they are.
   std::map<std::int64_t, std::array<Processes, 2>> processes_by_rank() {
@@ -177,7 +177,7 @@ class Comparer {
     // Launches with unequal keys can agree, so keys must not decide where the first difference is.
     std::size_t at_a = 0;
     while (at_a < std::min(a.launches.size(), b.launches.size()) &&
-           !judge(*a.launches[at_a], *b.launches[at_a]).kind)
+           !judge(*a.launches[at_a], *b.launches[at_a]))
       ++at_a;
     std::size_t at_b = at_a;
     Tally tally;
@@ -192,7 +192,7 @@ class Comparer {
       const std::size_t end_b =
           at_b + static_cast<std::size_t>(end - step - std::count(step, end, Step::kOnlyA));
       for (; at_a < end_a && at_b < end_b; ++at_a, ++at_b) {
-        if (const std::optional<Kind> kind = judge(*a.launches[at_a], *b.launches[at_b]).kind)
+        if (const std::optional<Kind> kind = judge(*a.launches[at_a], *b.launches[at_b]))
           count(tally, {*kind, a.site(at_a), b.site(at_b)});
       }
       for (; at_a < end_a; ++at_a) count(tally, {Kind::kOnlyA, a.site(at_a), b.gap(at_b)});
@@ -202,27 +202,34 @@ class Comparer {
     return tally;
   }
 
-  Verdict judge(const Launch& a, const Launch& b) const {
+  std::optional<Kind> judge(const Launch& a, const Launch& b) const {
+    if (a_.kernels[a.kernel].digest != b_.kernels[b.kernel].digest) return Kind::kKernel;
+    for (const auto& [aspect, kind] : kAspectKinds) {
+      if (!changes_in(aspect, a, b).empty()) return kind;
+    }
+    return std::nullopt;
+  }
+
+  std::vector<Change> all_changes(const Launch& a, const Launch& b) const {
     const Kernel& kernel_a = a_.kernels[a.kernel];
     const Kernel& kernel_b = b_.kernels[b.kernel];
-    if (kernel_a.digest != kernel_b.digest) {
-      if (kernel_a.label != kernel_b.label) return {Kind::kKernel};
-      return {Kind::kKernel, {{"signature", kernel_a.signature, kernel_b.signature}}};
+    std::vector<Change> changes;
+    if (kernel_a.digest == kernel_b.digest) {
+      for (const auto& [aspect, kind] : kAspectKinds)
+        std::ranges::move(changes_in(aspect, a, b), std::back_inserter(changes));
+    } else if (kernel_a.label == kernel_b.label) {
+      changes.push_back({"signature", kernel_a.signature, kernel_b.signature});
     }
-    Verdict verdict;
-    const auto add = [&](Kind kind, std::vector<Change> changes) {
-      if (!verdict.kind && !changes.empty()) verdict.kind = kind;
-      std::ranges::move(changes, std::back_inserter(verdict.changes));
-    };
-    const auto changed = [&](Aspect aspect) {
-      return changed_facts(a_.facts(a, aspect), b_.facts(b, aspect));
-    };
-    if (a.shape != b.shape) add(Kind::kShape, changed(kShape));
-    if (a.call != b.call) add(Kind::kArgument, changed(kArguments));
-    if (a.shape != b.shape) add(Kind::kStatus, changed(kStatus));
-    if (has_hashes())
-      add(Kind::kContents, changed_contents(a_.facts(a, kContents), b_.facts(b, kContents), is_strict_));
-    return verdict;
+    return changes;
+  }
+
+  std::vector<Change> changes_in(Aspect aspect, const Launch& a, const Launch& b) const {
+    if (aspect == kContents) {
+      if (!has_hashes()) return {};
+      return changed_contents(a_.facts(a, aspect), b_.facts(b, aspect), is_strict_);
+    }
+    if (aspect == kArguments ? a.call == b.call : a.shape == b.shape) return {};
+    return changed_facts(a_.facts(a, aspect), b_.facts(b, aspect));
   }
 
   Run& a_;

@@ -26,7 +26,7 @@ void read_into(T& field, JsonValue value) {
 }
 
 // The fields of a launch, found in one pass, since looking up each would take as long as parsing them.
-struct Launch {
+struct LaunchRecord {
   std::optional<JsonValue> grid, block, shared_bytes, cluster, cooperative, priority, programmatic, status;
   std::optional<array> args, writes;
   std::optional<JsonObject> gemm;
@@ -34,7 +34,7 @@ struct Launch {
   std::optional<std::uint64_t> seq;
   std::uint64_t tid = 0;
 
-  explicit Launch(JsonObject record) {
+  explicit LaunchRecord(JsonObject record) {
     for (const auto [key, value] : record) {
       const auto read = [&, key = key, value = value](std::string_view name, auto& field) {
         if (key == name) read_into(field, value);
@@ -133,7 +133,7 @@ struct LaunchSifter::Entry {
 };
 
 const LaunchFacts& LaunchSifter::sift(const log::LogReader& reader, JsonObject record) {
-  const Launch launch(record);
+  const LaunchRecord launch(record);
   if (launch.label.empty()) reader.need<std::string_view>(record, "label");
   if (!launch.grid || !launch.grid->is_array()) reader.fail_for_lack_of("grid");
   if (!launch.block || !launch.block->is_array()) reader.fail_for_lack_of("block");

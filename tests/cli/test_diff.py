@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from harness import TESTS, parse
+from harness import TESTS, parse, script
 
 SAMPLE = TESTS / "data/format1.jsonl"
 ADDRESSES = itertools.count(0x7F0000000000, 1 << 21)
@@ -351,3 +351,60 @@ def test_a_missing_file_and_a_full_disk_are_errors(tracer):
     assert "B is required" in tracer.kspy("diff", SAMPLE, status=2, stdin="").stderr
     with open("/dev/full", "w") as full:
         assert "No space" in tracer.kspy("diff", SAMPLE, SAMPLE, status=2, stdout=full).stderr
+
+
+def trace_each(driver, source, options, arguments):
+    logs = [driver.folder / f"{index}.jsonl.zst" for index in range(len(arguments))]
+    for log, argument in zip(logs, arguments, strict=True):
+        driver.trace(script(source, argument), options | {"output": log}, {"MOCK_MAY_WAIT": "1"})
+    return logs
+
+
+def test_runs_with_threads_and_graph_replays(driver):
+    source = """
+        function, stream, context = load(), make("cuStreamCreate", 1), make("cuCtxGetCurrent")
+        def work(first):
+            call("cuCtxSetCurrent", context)
+            for tag in range(first, first + 300):
+                launch(function, tag)
+                time.sleep(0)
+        workers = [threading.Thread(target=work, args=[1000 * index]) for index in range(4)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, workers))
+        tags = [1, int(sys.argv[1]), 3]
+        graph = instantiate(capture(stream, lambda: [launch(function, tag, stream=stream) for tag in tags]))
+        for _ in range(2):
+            call("cuGraphLaunch", graph, stream)
+        """
+    a, rerun, other = trace_each(driver, source, {}, [2, 2, 9])
+    assert driver.kspy("diff", "--strict", a, rerun).stdout.startswith("No difference in 1206 launches")
+    (report,) = parse(driver.kspy("diff", "--json", a, other, status=1).stdout)
+    assert counts(report) == {"argument": 2} and report["first"]["b"]["seq"] == 1201
+
+
+# Each buffer ends in stale memory.
+SCALING = """
+    start()
+    module, factor = make("cuModuleLoadData", image("captured.fatbin")), c_void_p()
+    scale = make("cuModuleGetFunction", module, b"scale_and_count")
+    call("cuModuleGetGlobal_v2", byref(factor), byref(c_size_t()), module, b"factor")
+    upload(floats(2), factor)
+    other, changed = (upload(floats(1, 2, third, 4) + os.urandom(4080)) for third in (3, int(sys.argv[1])))
+    for data in other, other, changed, other, changed:
+        launch(scale, data, 4)
+    """
+
+
+def test_a_changed_input_shows_in_the_first_kernel_to_read_it(driver):
+    a, rerun, other = trace_each(driver, SCALING, {"hash": True}, [3, 3, 5])
+    assert driver.kspy("diff", a, rerun).stdout.startswith("No difference in 5 launches")
+    (report,) = parse(driver.kspy("diff", "--json", a, other, status=1).stdout)
+    assert counts(report) == {"contents": 2} and report["first"]["a"]["seq"] == 2
+    assert changes(report)[0][0] == "contents of args[0]"
+
+
+def test_a_capture_is_a_log(driver):
+    same, other = trace_each(driver, SCALING, {"hash": True}, [3, 5])
+    driver.trace(script(SCALING, 3), {"output": None, "capture": "saved"}, {"MOCK_MAY_WAIT": "1"})
+    driver.kspy("diff", "saved", same)
+    assert "other output" in driver.kspy("diff", other, "saved", status=1).stdout

@@ -44,7 +44,7 @@ def test_a_changed_token_shows_in_the_first_kernel_to_read_it(tracer):
     assert same.status == 0, same.stdout
 
     records = read_log(a)
-    uploads = [copy for copy in of_type(records, "copy") if copy["source"].get("host")]
+    uploads = [copy for copy in of_type(records, "copy") if copy["source"].get("on_host")]
     tokens = [copy for copy in uploads if copy["size"] == 2 * 128 * 8][-1]["destination"]["buffer"]["id"]
     reader = next(
         launch
