@@ -38,12 +38,16 @@ std::vector<Buffer> BufferMap::Level::live() const {
   return buffers;
 }
 
+void BufferMap::Level::set_freed(Range& range, bool is_freed) {
+  if (std::exchange(range.buffer.is_freed, is_freed) != is_freed) changed_.push_back(range.buffer);
+}
+
 void BufferMap::Level::clear(std::uint64_t begin, std::uint64_t end) {
   auto range = ranges_.upper_bound(begin);
   if (range != ranges_.begin() && std::prev(range)->second.end > begin) --range;
   while (range != ranges_.end() && range->first < end) {
     // A live buffer in the way has gone unseen, with its context.
-    range->second.buffer.is_freed = true;
+    set_freed(range->second, true);
     if (range->second.end > end) ranges_.emplace_hint(std::next(range), end, range->second);
     range->second.end = begin;
     range = range->first < begin ? std::next(range) : ranges_.erase(range);
@@ -67,26 +71,28 @@ void BufferMap::Level::add(const Buffer& buffer, std::uint64_t context) {
 
 void BufferMap::Level::free(std::uint64_t begin, std::uint64_t end) {
   for (auto range = ranges_.lower_bound(begin); range != ranges_.end() && range->first < end; ++range) {
-    range->second.was_live = !std::exchange(range->second.buffer.is_freed, true);
+    range->second.was_live = !range->second.buffer.is_freed;
+    set_freed(range->second, true);
   }
 }
 
 void BufferMap::Level::undo_free(std::uint64_t begin, std::uint64_t end) {
   for (auto range = ranges_.lower_bound(begin); range != ranges_.end() && range->first < end; ++range) {
-    range->second.buffer.is_freed = !range->second.was_live;
+    set_freed(range->second, !range->second.was_live);
   }
 }
 
 void BufferMap::Level::free_all_of(std::uint64_t context, Level& inner) {
   for (auto& [begin, range] : ranges_) {
     if (context == 0 || range.context != context) continue;
-    range.buffer.is_freed = true;
+    set_freed(range, true);
     inner.free(begin, range.end);
   }
 }
 
 void BufferMap::apply(const wire::MemoryEvent& event) {
   using enum wire::MemoryChange;
+  changed_.clear();
   const std::uint64_t end = event.address + event.size;
   if (event.change == kFreed) return allocations_.free(event.address, event.address + 1);
   if (event.change == kTensorFreed) return tensors_.free(event.address, event.address + 1);
@@ -107,13 +113,7 @@ void BufferMap::apply(const wire::MemoryEvent& event) {
                       event.change == kGraphAllocated};
   if (!is_tensor) tensors_.clear(event.address, end);
   (is_tensor ? tensors_ : allocations_).add(buffer, event.context);
-}
-
-const Buffer* BufferMap::subject_of(const wire::MemoryEvent& event) const {
-  const bool is_tensor = event.change == wire::MemoryChange::kTensorAllocated ||
-                         event.change == wire::MemoryChange::kTensorFreed;
-  const Buffer* buffer = (is_tensor ? tensors_ : allocations_).find(event.address);
-  return buffer != nullptr && !buffer->is_freed && buffer->address == event.address ? buffer : nullptr;
+  changed_.push_back(buffer);
 }
 
 const Buffer* BufferMap::look_up(std::uint64_t address) const {

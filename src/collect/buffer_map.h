@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "log/text.h"
@@ -32,6 +33,10 @@ struct Buffer {
 
 class BufferMap {
  public:
+  BufferMap() = default;
+  BufferMap(const BufferMap&) = delete;
+  BufferMap& operator=(const BufferMap&) = delete;
+
   void apply(const wire::MemoryEvent& event);
 
   // A freed buffer is found until its memory is given out again. Valid until the next change.
@@ -45,13 +50,15 @@ class BufferMap {
     return std::min(tensors_.boundary_after(address), allocations_.boundary_after(address));
   }
   std::vector<Buffer> live_allocations() const { return allocations_.live(); }
-  // The one that the event is about, if it is live.
-  const Buffer* subject_of(const wire::MemoryEvent& event) const;
+  // Those that the last event made, freed or brought back.
+  std::span<const Buffer> changed() const { return changed_; }
 
  private:
   // Ranges that do not overlap. A freed buffer keeps what has not been reused of its own.
   class Level {
    public:
+    explicit Level(std::vector<Buffer>& changed) : changed_(changed) {}
+
     const Buffer* find(std::uint64_t address) const;
     std::uint64_t boundary_after(std::uint64_t address) const;
     std::vector<Buffer> live() const;
@@ -70,14 +77,18 @@ class BufferMap {
       bool was_live = false;  // Before the latest attempt to free it.
     };
 
+    void set_freed(Range& range, bool is_freed);
+
+    std::vector<Buffer>& changed_;
     std::map<std::uint64_t, Range> ranges_;
     std::size_t sweep_at_ = 0;
   };
 
   const Buffer* look_up(std::uint64_t address) const;
 
-  Level tensors_;
-  Level allocations_;
+  std::vector<Buffer> changed_;
+  Level tensors_{changed_};
+  Level allocations_{changed_};
   std::uint64_t lowest_ = UINT64_MAX;
   std::uint64_t highest_ = 0;
   std::uint64_t last_device_id_ = 0;

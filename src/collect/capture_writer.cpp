@@ -39,6 +39,7 @@ log::Record CaptureWriter::start(std::string_view type) {
                  .set("format", log::kCaptureFormat)
                  .set("file", file_name_));
   }
+  if (type == "region" || type == "contents" || type == "step") ++events_;
   return log_.start_record(type, clock_.now_us());
 }
 
@@ -132,16 +133,23 @@ log::Record CaptureWriter::describe_launch(const Launch& launch, const wire::Fun
 }
 
 void CaptureWriter::add_step(const std::vector<log::Record>& operations, const std::vector<Range>& buffers,
-                             const std::vector<Range>& results) {
+                             const std::vector<Range>& results, const std::vector<Range>& checks) {
+  const auto with_hashes = [this](const std::vector<Range>& ranges) {
+    std::vector<log::Record> records;
+    records.reserve(ranges.size());
+    for (const Range& range : ranges)
+      records.emplace_back(describe(range)).set("hash", hash_of(range, mirror_));
+    return records;
+  };
   std::vector<log::Record> listed_buffers;
-  std::vector<log::Record> listed_results;
   std::ranges::transform(buffers, std::back_inserter(listed_buffers), describe);
-  for (const Range& result : results)
-    listed_results.emplace_back(describe(result)).set("hash", hash_of(result, mirror_));
-  log_.add(start("step")
-               .set("operations", operations)
-               .set("buffers", listed_buffers)
-               .set("results", listed_results));
+  log::Record record = start("step");
+  record.set("operations", operations).set("buffers", listed_buffers);
+  log_.add(record.set("results", with_hashes(results)).set("checks", with_hashes(checks)));
+}
+
+void CaptureWriter::finish() {
+  if (is_opened_) log_.add(start("capture_end").set("count", events_));
 }
 
 void CaptureWriter::add_obstacle(const std::string& message) {

@@ -19,10 +19,11 @@ class CaptureWriter {
   void add_region(Range range, std::uint32_t module = 0, std::string_view symbol = {});
   void add_contents(const std::vector<Range>& ranges);
   void add_step(const std::vector<log::Record>& operations, const std::vector<Range>& buffers,
-                const std::vector<Range>& results);
+                const std::vector<Range>& results, const std::vector<Range>& checks);
   // Each message is written and said once.
   void add_obstacle(const std::string& message);
   void cut(const std::string& reason);
+  void finish();
 
   static log::Record describe_launch(const Launch& launch, const wire::FunctionAttributes& attributes);
   log::Record describe_upload(const std::vector<Range>& ranges);
@@ -38,6 +39,7 @@ class CaptureWriter {
   TickClock& clock_;
   const MemoryMirror& mirror_;
   bool is_opened_ = false;
+  std::uint64_t events_ = 0;
   wire::Fd file_;
   std::uint64_t file_size_ = 0;
   std::unordered_map<std::string, std::uint64_t> place_by_hash_;

@@ -63,8 +63,7 @@ Collector::Collector(TraceOptions options, SinkSet& sinks, wire::Fd listener, Su
                                     supervision_.supervisor,
                                     options_.sync || options_.reads_data() || options_.hash,
                                     options_.reads_data(),
-                                    options_.memory,
-                                    !options_.capture.empty(),
+                                    options_.memory || options_.hash,
                                     options_.hash,
                                     options_.instrumentation()};
   beacon_->light();

@@ -55,6 +55,7 @@ void gather(const View& view, std::uint32_t element_size, const std::byte* sourc
 
 std::string describe_failure(std::int32_t status) {
   if (status == wire::kWaitTimedOut) return "the stream did not finish within 10 s";
+  if (status == wire::kNoTurn) return "another thread's call did not return within 10 s";
   if (status == wire::kStreamIsCapturing) return "the stream is being captured";
   return "the driver answered " + status_name(wire::Api::kCuLaunchKernel, static_cast<std::uint16_t>(status));
 }

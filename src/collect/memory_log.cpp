@@ -2,22 +2,16 @@
 
 namespace kspy::collect {
 
-void MemoryLog::add(std::string_view type, const Buffer* buffer) {
-  if (buffer == nullptr) return;
-  log::Record record = log_.start_record(type, clock_.now_us());
-  log_.add(describe_pointer(record.set("seq", filter_.next_seq()), buffer->address, buffer));
-}
-
-void MemoryLog::apply(const wire::MemoryEvent& event, BufferMap& buffers) {
-  using enum wire::MemoryChange;
-  if (!is_recording()) return buffers.apply(event);
-  const bool is_release = event.change == kFreed || event.change == kUnmapped || event.change == kTensorFreed;
-  if (is_release) add("free", buffers.subject_of(event));
-  const Buffer* before = buffers.subject_of(event);
-  const std::uint64_t id_before = before != nullptr ? before->id : 0;
-  buffers.apply(event);
-  if (const Buffer* after = buffers.subject_of(event); after != nullptr && after->id != id_before)
-    add("alloc", after);
+void MemoryLog::add(const wire::MemoryEvent& event, std::span<const Buffer> changed) {
+  if (!is_recording()) return;
+  for (Buffer buffer : changed) {
+    const bool was_freed = std::exchange(buffer.is_freed, false);
+    log::Record record = log_.start_record(event.change == wire::MemoryChange::kFreeRefused ? "free_refused"
+                                           : was_freed                                      ? "free"
+                                                                                            : "alloc",
+                                           clock_.now_us());
+    log_.add(describe_pointer(record.set("seq", filter_.next_seq()), buffer.address, &buffer));
+  }
 }
 
 void MemoryLog::add(const BoundTransfer& transfer, const wire::Call& call, const GraphPlace& graph) {

@@ -1,4 +1,4 @@
-// The records of --memory: `alloc`, `free`, `copy` and `memset`.
+// The records of --memory: `alloc`, `free`, `free_refused`, `copy` and `memset`.
 #pragma once
 
 #include "collect/launch_filter.h"
@@ -13,13 +13,11 @@ class MemoryLog {
   MemoryLog(const TraceOptions& options, ProcessLog& log, const LaunchFilter& filter, TickClock& clock)
       : options_(options), log_(log), filter_(filter), clock_(clock) {}
 
-  // Has `buffers` take the event, with or without --memory.
-  void apply(const wire::MemoryEvent& event, BufferMap& buffers);
+  void add(const wire::MemoryEvent& event, std::span<const Buffer> changed);
   void add(const BoundTransfer& transfer, const wire::Call& call, const GraphPlace& graph = {});
 
  private:
   bool is_recording() const { return options_.memory && !filter_.is_paused() && !filter_.is_over(); }
-  void add(std::string_view type, const Buffer* buffer);
 
   const TraceOptions& options_;
   ProcessLog& log_;

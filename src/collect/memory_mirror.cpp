@@ -39,6 +39,14 @@ MemoryMirror::Regions::iterator MemoryMirror::first_region_past(std::uint64_t ad
   return is_inside ? std::prev(above) : above;
 }
 
+bool MemoryMirror::covers(Range range) {
+  std::uint64_t reached = range.address;
+  for (auto region = first_region_past(reached);
+       reached < range.end() && region != regions_.end() && region->first <= reached; ++region)
+    reached = region->first + region->second.size;
+  return reached >= range.end();
+}
+
 void MemoryMirror::add_region(Range range) {
   for (auto region = first_region_past(range.address);
        region != regions_.end() && region->first < range.end();)

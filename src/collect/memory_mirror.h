@@ -19,6 +19,7 @@ class MemoryMirror {
   void remove_region(std::uint64_t address);
   // Returns every region to zeros, as if nothing had been read.
   void forget_contents();
+  bool covers(Range range);
   std::uint64_t bytes_held() const { return pages_held_ * wire::kPageBytes; }
 
   struct Changes {

@@ -16,6 +16,21 @@ std::vector<Range> buffers_of(std::span<const HeldLaunch> launches) {
   return {ranges.begin(), ranges.end()};
 }
 
+// A launch that wrote what was there already has no results, and still has to write the same again.
+std::vector<Range> checks_of(std::span<const HeldLaunch> launches) {
+  constexpr std::uint64_t kBehindEachPointer = std::uint64_t{256} << 10;
+  std::set<Range> ranges;
+  for (const HeldLaunch& held : launches) {
+    const Launch launch = held.get();
+    for (const Binding& binding : launch.bindings) {
+      const std::uint64_t left = binding.buffer.address + binding.buffer.size - launch.pointer(binding);
+      if (binding.buffer.is_freed || binding.buffer.is_graph_owned) continue;
+      ranges.insert({launch.pointer(binding), std::min(left, kBehindEachPointer)});
+    }
+  }
+  return {ranges.begin(), ranges.end()};
+}
+
 std::vector<Range> rows_of(const wire::Transfer& transfer) {
   const wire::TransferSide& side = transfer.destination;
   std::vector<Range> rows;
@@ -41,6 +56,10 @@ MemoryTracker::MemoryTracker(const TraceOptions& options, const std::string& pro
                              Introduce introduce)
     : options_(options), buffers_(buffers), kernels_(kernels), introduce_(std::move(introduce)) {
   if (!options.capture.empty()) capture_.emplace(options, process, log, clock, mirror_);
+}
+
+void MemoryTracker::finish() {
+  if (capture_) capture_->finish();
 }
 
 void MemoryTracker::forget_variables() {
@@ -89,6 +108,13 @@ void MemoryTracker::follow_allocations(const std::vector<Range>& ranges) {
   }
 }
 
+bool MemoryTracker::is_variable(std::uint64_t address) const {
+  return std::ranges::any_of(variables_, [&](const auto& module) {
+    return std::ranges::any_of(module.second,
+                               [&](const Range& variable) { return variable.overlaps({address, 1}); });
+  });
+}
+
 void MemoryTracker::follow_variables(const Kernel& kernel, DeviceReader& device) {
   const auto [known, is_new] = variables_.try_emplace(kernel.image);
   if (!is_new) return;
@@ -118,7 +144,10 @@ void MemoryTracker::take_starting_state(const std::vector<Range>& ranges, Device
 }
 
 void MemoryTracker::give_up(std::span<HeldLaunch> launches, const std::string& reason) {
-  for (HeldLaunch& launch : launches) launch.observation().skipped = "its writes were not seen: " + reason;
+  for (HeldLaunch& launch : launches) {
+    if (launch.observation().skipped.empty())
+      launch.observation().skipped = "its writes were not seen: " + reason;
+  }
   if (capture_) capture_->cut(reason);
   capture_.reset();
   scanned_.reset();
@@ -141,8 +170,12 @@ void MemoryTracker::before(std::span<HeldLaunch> launches, const Graph* graph, D
   }
   take_starting_state(ranges_to_scan(launches, graph), device);
   for (const Range& buffer : buffers_of(launches)) {
-    if (std::ranges::any_of(unreadable_, [&](const Range& range) { return range.overlaps(buffer); }))
-      launches.front().observation().skipped = "a buffer cannot be read from the launch's GPU";
+    if (std::ranges::none_of(unreadable_, [&](const Range& range) { return range.overlaps(buffer); }))
+      continue;
+    launches.front().observation().skipped = "a buffer cannot be read from the launch's GPU";
+    if (capture_)
+      capture_->add_obstacle(launches.front().get().kernel->name.label +
+                             " points to memory that its GPU cannot read");
   }
 } catch (const CannotRead& error) {
   give_up(launches, error.what());
@@ -167,15 +200,19 @@ void MemoryTracker::add_step(std::span<const HeldLaunch> launches, const Graph* 
       capture_->add_obstacle(obstacle);
     } else if (node.kind == wire::NodeKind::kKernel && launch != launches.end()) {
       operations.push_back(launch_operation(launch++->get(), device));
-    } else if (node.transfer.destination_buffer && !node.transfer.is_empty()) {
+    } else if (!node.transfer.is_empty() &&
+               (node.transfer.destination_buffer || is_variable(node.transfer.destination.address))) {
       operations.push_back(transfer_operation(node.transfer));
     }
   }
-  capture_->add_step(operations, buffers_of(launches), results);
+  std::vector<Range> checks = checks_of(launches);
+  // A graph's nodes keep the buffers that they were captured with, which may have gone since.
+  std::erase_if(checks, [this](const Range& range) { return !mirror_.covers(range); });
+  capture_->add_step(operations, buffers_of(launches), results, checks);
 }
 
 void MemoryTracker::after(std::span<HeldLaunch> launches, const Graph* graph, DeviceReader& device) try {
-  if (!scanned_) return;
+  if (!scanned_) throw CannotRead("its starting state is not known");
   if (graph == nullptr && launches.front().get().graph.id != 0)
     throw CannotRead("a graph was destroyed while it ran");
   std::vector<std::uint64_t> pointers;
@@ -217,7 +254,7 @@ void MemoryTracker::after_transfer(const BoundTransfer& transfer, DeviceReader& 
   std::vector<log::Record> operations;
   operations.push_back(needs_no_data ? transfer_operation(transfer)
                                      : capture_->describe_upload(rows_of(transfer)));
-  capture_->add_step(operations, {}, {written});
+  capture_->add_step(operations, {}, {written}, {});
 } catch (const CannotRead& error) {
   give_up({}, error.what());
 }

@@ -18,12 +18,11 @@ class MemoryTracker {
   MemoryTracker(const TraceOptions& options, const std::string& process, ProcessLog& log, TickClock& clock,
                 const BufferMap& buffers, KernelCatalog& kernels, Introduce introduce);
 
-  // While this holds, every call is waited for, selected or not, so that nothing runs during another's turn.
-  bool is_capturing() const { return capture_.has_value(); }
   // Copies before the first launch are in its starting state.
-  bool wants_transfers() const { return is_capturing() && has_begun_; }
+  bool wants_transfers() const { return capture_ && has_begun_; }
   Obstacles& obstacles() { return obstacles_; }
   void forget_variables();
+  void finish();
 
   // `launches` are those of one call, and `graph` is set if that is a replay.
   void before(std::span<HeldLaunch> launches, const Graph* graph, DeviceReader& device);
@@ -36,6 +35,7 @@ class MemoryTracker {
  private:
   std::vector<Range> ranges_to_scan(std::span<const HeldLaunch> launches, const Graph* graph);
   void follow_allocations(const std::vector<Range>& ranges);
+  bool is_variable(std::uint64_t address) const;
   void follow_variables(const Kernel& kernel, DeviceReader& device);
   std::vector<Range> scan(const std::vector<Range>& ranges, DeviceReader& device);
   void take_starting_state(const std::vector<Range>& ranges, DeviceReader& device);

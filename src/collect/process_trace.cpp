@@ -94,7 +94,8 @@ void ProcessTrace::prepare_record(const Launch& launch) {
 }
 
 void ProcessTrace::on_memory(const wire::MemoryEvent& event) {
-  memory_log_.apply(event, buffers_);
+  buffers_.apply(event);
+  memory_log_.add(event, buffers_.changed());
   if (event.change == wire::MemoryChange::kContextGone) memory_.forget_variables();
 }
 
@@ -319,6 +320,7 @@ void ProcessTrace::dump() {
 Outcome ProcessTrace::finish(std::optional<Ending> ending) {
   if (ending == Ending::kExit || ending == Ending::kGone) open_calls_.abandon();
   const Findings& findings = watcher_.finish();
+  memory_.finish();
   dump();
   if (ending) log_.end(*ending, clock_.now_us());
   return {log_.counts(), kernels_.recorded_by_label(), driver_failure_, {findings.nonfinite, findings.fault}};

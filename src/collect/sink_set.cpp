@@ -103,7 +103,7 @@ std::shared_ptr<log::Sink> SinkSet::sink_for(const ProcessInfo& process,
   struct stat file{};
   const bool is_old =
       !job_began_ns || stat(path.c_str(), &file) != 0 || wire::identity_of(file).modified_ns < *job_began_ns;
-  if (!sink) sink = open(path, log::IfTaken::kAddSuffix, is_old);
+  if (!sink) sink = open(path, capture_.empty() ? log::IfTaken::kAddSuffix : log::IfTaken::kFail, is_old);
   if (!std::exchange(entries_[path].is_announced, true) && path != "/dev/null") {
     const bool is_renamed = !sink->is_stdout() && sink->name() != path;
     log::say("writing records to {}{}", sink->name(), is_renamed ? ", since " + path + " is taken" : "");

@@ -82,7 +82,8 @@ void Watcher::note_nonfinite(const Launch& launch) {
 }
 
 Action Watcher::begin_launch(std::span<HeldLaunch> launches) {
-  const Action unselected = memory_.is_capturing() && !filter_.is_over() ? Action::kWait : Action::kProceed;
+  // Nothing may be running during another call's turn, or its writes would be charged to that call.
+  const Action unselected = options_.hash && !filter_.is_over() ? Action::kWait : Action::kProceed;
   if (launches.empty()) return unselected;
   const Launch first = launches.front().get();
   if (first.event.call.capturing != 0 || log_.sink().state() != log::SinkState::kOpen)
@@ -147,7 +148,8 @@ void Watcher::after_launch(const wire::WatchEvent& event, std::span<HeldLaunch> 
 void Watcher::on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> launches, const Graph* graph,
                         Channel& channel) {
   DeviceReader device(channel, event.request);
-  if (event.moment == Moment::kBegin) return device.conclude(begin_launch(launches));
+  if (event.status == wire::kNoTurn) miss(launches, describe_failure(event.status));
+  if (event.moment == Moment::kBegin && event.status == 0) return device.conclude(begin_launch(launches));
   // Under CUDA_LAUNCH_BLOCKING the call itself reports the fault.
   const bool is_after =
       event.moment == Moment::kReadyAfter || (event.moment == Moment::kEnd && is_fault(event.status));
@@ -160,8 +162,9 @@ void Watcher::on_launch(const wire::WatchEvent& event, std::span<HeldLaunch> lau
 
 void Watcher::on_transfer(const wire::WatchEvent& event, const BoundTransfer& transfer, Channel& channel) {
   DeviceReader device(channel, event.request);
-  if (event.moment == Moment::kBegin) return device.conclude(begin_launch({}));
-  if (memory_.wants_transfers() && event.moment != Moment::kEnd && event.status != wire::kStreamIsCapturing) {
+  if (event.moment == Moment::kBegin && event.status == 0) return device.conclude(begin_launch({}));
+  if ((memory_.wants_transfers() || event.status == wire::kNoTurn) && event.moment != Moment::kEnd &&
+      event.status != wire::kStreamIsCapturing) {
     if (event.status != 0) {
       memory_.miss({}, describe_failure(event.status));
     } else if (event.moment == Moment::kReadyBefore) {

@@ -38,10 +38,12 @@ class EventReader {
   }
 
   Capture::Step step(JsonObject record) const {
-    return {list(record, "operations", [this](JsonObject each) { return operation(each); }),
-            list(record, "buffers", [this](JsonObject each) { return range(each); }),
-            list(record, "results",
-                 [this](JsonObject each) { return Capture::Result{range(each), text(each, "hash")}; })};
+    const auto result = [this](JsonObject each) { return Capture::Result{range(each), text(each, "hash")}; };
+    return {
+        list(record, "operations", [this](JsonObject each) { return operation(each); }),
+        list(record, "buffers", [this](JsonObject each) { return range(each); }),
+        list(record, "results", result),
+        find<JsonArray>(record, "checks") ? list(record, "checks", result) : std::vector<Capture::Result>()};
   }
 
   std::string text(JsonObject object, std::string_view key) const {
@@ -167,6 +169,8 @@ void take_record(const LogReader& log, const ReadRecord& record, Process& proces
   if (type == "step") capture.events.emplace_back(reader.step(fields));
   if (type == "obstacle") capture.obstacles.push_back(reader.text(fields, "message"));
   if (type == "capture_cut") capture.cut = reader.text(fields, "message");
+  if (type == "capture_end" && log.need<std::uint64_t>(fields, "count") != capture.events.size())
+    log.fail("the capture is damaged: lines are missing before this one, or have been added");
   if (type == "capture") {
     if (log.need<std::int64_t>(fields, "format") > kCaptureFormat)
       log.fail("the capture is of a newer format. Upgrade kspy");

@@ -100,8 +100,15 @@ struct Capture {
   // One call of the program's: one operation, or all those of a graph in an order that is valid to run.
   struct Step {
     std::vector<Operation> operations;
-    std::vector<Range> buffers;  // Those that the launches point into.
-    std::vector<Result> results;
+    std::vector<Range> buffers;   // Those that the launches point into.
+    std::vector<Result> results;  // What it changed.
+    std::vector<Result> checks;   // The start of what each pointer points to, changed or not.
+
+    std::vector<Result> verified() const {
+      std::vector<Result> all = results;
+      all.insert(all.end(), checks.begin(), checks.end());
+      return all;
+    }
   };
 
   using Event = std::variant<Region, Contents, Step>;

@@ -23,18 +23,6 @@ constexpr std::uint64_t kMappedBlock = std::uint64_t{2} << 20;
 constexpr const char* kAttemptVariable = "KSPY_REPLAY_ATTEMPT";
 constexpr long kMaxAttempts = 8;
 
-std::vector<Range> covering(std::vector<Range> ranges, std::uint64_t block) {
-  std::ranges::sort(ranges, {}, &Range::address);
-  std::vector<Range> whole;
-  for (const Range& range : ranges) {
-    const std::uint64_t begin = range.address / block * block;
-    const std::uint64_t end = (range.end() + block - 1) / block * block;
-    if (whole.empty() || whole.back().end() < begin) whole.push_back({begin, 0});
-    whole.back().size = std::max(whole.back().end(), end) - whole.back().address;
-  }
-  return whole;
-}
-
 // Where the kernel would put that much, given a hint.
 std::uint64_t place_for(const Range& range) {
   void* given = mmap(reinterpret_cast<void*>(range.address), range.size, PROT_NONE,
@@ -87,6 +75,18 @@ void use_ordinary_stacks() {
 }
 
 }  // namespace
+
+std::vector<Range> covering(std::vector<Range> ranges, std::uint64_t block) {
+  std::ranges::sort(ranges, {}, &Range::address);
+  std::vector<Range> whole;
+  for (const Range& range : ranges) {
+    const std::uint64_t begin = range.address / block * block;
+    const std::uint64_t end = (range.end() + block - 1) / block * block;
+    if (whole.empty() || whole.back().end() < begin) whole.push_back({begin, 0});
+    whole.back().size = std::max(whole.back().end(), end) - whole.back().address;
+  }
+  return whole;
+}
 
 AddressSpace::AddressSpace(const log::Capture& capture) {
   std::vector<Range> regions;

@@ -11,6 +11,9 @@
 
 namespace kspy::replay {
 
+// The fewest ranges of whole blocks that cover these, in order.
+std::vector<log::Capture::Range> covering(std::vector<log::Capture::Range> ranges, std::uint64_t block);
+
 // Use it before anything has been written to stdout, since its members may not return. They throw.
 class AddressSpace {
  public:

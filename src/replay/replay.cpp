@@ -24,6 +24,9 @@ void require_replayable(const Capture& capture, const ReplayOptions& options) {
     throw std::runtime_error(
         fmt::format("{} was cut short: {}. --partial replays what it has", options.folder, capture.cut));
   }
+  if (std::ranges::none_of(capture.events,
+                           [](const auto& event) { return std::holds_alternative<Capture::Step>(event); }))
+    throw std::runtime_error(options.folder + " holds no launch to replay");
 }
 
 void require_intact(const Capture& capture, binary::Bytes memory) {
@@ -45,6 +48,30 @@ void require_intact(const Capture& capture, binary::Bytes memory) {
   }
 }
 
+// Anything else would be written to, or read from, memory that is not the replay's.
+void require_within_regions(const Capture& capture) {
+  std::vector<Capture::Range> regions;
+  for (const Capture::Event& event : capture.events) {
+    if (const auto* region = std::get_if<Capture::Region>(&event)) regions.push_back(*region);
+  }
+  regions = covering(std::move(regions), 1);
+  const auto require = [&](const Capture::Range& range) {
+    const auto above = std::ranges::upper_bound(regions, range.address, {}, &Capture::Range::address);
+    if (above == regions.begin() || std::prev(above)->end() < range.end())
+      throw std::runtime_error(fmt::format(
+          "the capture is damaged: it uses memory at {:#x} that it does not hold", range.address));
+  };
+  capture.for_each_piece(require);
+  capture.for_each<Capture::Transfer>([&](const Capture::Transfer& transfer) {
+    require(transfer.extent(transfer.destination));
+    if (transfer.source) require(transfer.extent(*transfer.source));
+  });
+  for (const Capture::Event& event : capture.events) {
+    if (const auto* step = std::get_if<Capture::Step>(&event))
+      std::ranges::for_each(step->verified(), require);
+  }
+}
+
 // Machine code of another architecture would not load, and code compiled anew would round differently.
 void require_same_architecture(const Capture& capture, const Driver& driver) {
   for (const auto& [id, kernel] : capture.kernels) {
@@ -59,13 +86,14 @@ void time_step(const Capture::Step& step, std::uint32_t repeat, Machine& machine
   const auto is_launch = [](const auto& each) { return std::holds_alternative<Capture::Launch>(each); };
   if (std::ranges::none_of(step.operations, is_launch)) return;
   std::vector<std::vector<double>> times(step.operations.size());
-  machine.save(step.results, Machine::kAfter);
+  const std::vector<Capture::Result> verified = step.verified();
+  machine.save(verified, Machine::kAfter);
   for (std::uint32_t run = 0; run < repeat; ++run) {
-    machine.restore(step.results, Machine::kBefore);
+    machine.restore(verified, Machine::kBefore);
     const std::vector<double> once = machine.time(step.operations);
     for (std::size_t index = 0; index < once.size(); ++index) times[index].push_back(once[index]);
   }
-  machine.restore(step.results, Machine::kAfter);
+  machine.restore(verified, Machine::kAfter);
   for (std::size_t index = 0; index < times.size(); ++index) {
     if (const auto* launch = std::get_if<Capture::Launch>(&step.operations[index]))
       report.add_times(*launch, std::move(times[index]));
@@ -93,6 +121,7 @@ void run_events(const Capture& capture, std::uint32_t repeat, Machine& machine, 
 int replay_capture(const ReplayOptions& options) {
   const Capture capture = Capture::read(options.folder, options.process);
   require_replayable(capture, options);
+  require_within_regions(capture);
   const AddressSpace addresses(capture);
   const binary::MappedFile memory(capture.memory_file);
   if (!options.is_edited) require_intact(capture, memory.bytes());

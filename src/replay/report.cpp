@@ -89,10 +89,11 @@ int Report::finish(const std::string& gpu_name) const {
     return status;
   }
   const std::string outcome =
-      has_failed_   ? "it failed"
-      : status == 0 ? fmt::format("all {} results match", results_)
-                    : fmt::format("steps that differ: {}, that vary: {}, that follow from those: {}", differs,
-                                  varies, follows);
+      has_failed_ ? "it failed"
+      : status == 0
+          ? fmt::format("all {} results match", results_)
+          : fmt::format("steps that differ: {}, that vary: {}, that cannot be verified because of those: {}",
+                        differs, varies, follows);
   fmt::print("replayed {} launches and {} copies or memsets on {}: {}\n", launches_, transfers_, gpu_name,
              outcome);
   return status;

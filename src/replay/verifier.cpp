@@ -9,13 +9,12 @@ constexpr int kReruns = 20;
 
 }  // namespace
 
-std::vector<std::string> Verifier::run_once(const Capture::Step& step) {
+bool Verifier::run_once(const Capture::Step& step) {
   for (const Capture::Operation& operation : step.operations) machine_.start(operation);
   machine_.wait();
-  std::vector<std::string> hashes(step.results.size());
-  std::ranges::transform(step.results, hashes.begin(),
-                         [this](const Capture::Result& result) { return machine_.hash_of(result); });
-  return hashes;
+  hashes_.clear();
+  for (const Capture::Result& result : expected_) hashes_.push_back(machine_.hash_of(result));
+  return std::ranges::equal(hashes_, expected_, {}, {}, &Capture::Result::hash);
 }
 
 bool Verifier::takes_wrong_data(const Capture::Step& step) const {
@@ -30,30 +29,28 @@ bool Verifier::takes_wrong_data(const Capture::Step& step) const {
 }
 
 Verdict Verifier::judge(const Capture::Step& step) {
-  const auto is_recorded = [&](const std::vector<std::string>& hashes) {
-    return std::ranges::equal(hashes, step.results, {}, {}, &Capture::Result::hash);
-  };
-  const std::vector<std::string> first = run_once(step);
-  if (is_recorded(first)) return Verdict::kMatches;
+  if (run_once(step)) return Verdict::kMatches;
   if (takes_wrong_data(step)) return Verdict::kFollows;
+  const std::vector<std::string> first = hashes_;
   bool varies = false;
   for (int rerun = 0; rerun < kReruns; ++rerun) {
-    machine_.restore(step.results, Machine::kBefore);
-    const std::vector<std::string> hashes = run_once(step);
-    if (is_recorded(hashes)) return Verdict::kMatchesSometimes;
-    varies = varies || hashes != first;
+    machine_.restore(expected_, Machine::kBefore);
+    if (run_once(step)) return Verdict::kMatchesSometimes;
+    varies = varies || hashes_ != first;
   }
   return varies ? Verdict::kVaries : Verdict::kDiffers;
 }
 
 Verdict Verifier::run(const Capture::Step& step) {
-  machine_.save(step.results, Machine::kBefore);
+  expected_ = step.verified();
+  machine_.save(expected_, Machine::kBefore);
   const Verdict verdict = judge(step);
-  for (const Capture::Result& result : step.results) {
+  for (std::size_t index = 0; index < expected_.size(); ++index) {
+    const Capture::Result& result = expected_[index];
     std::erase_if(wrong_, [&](const Capture::Range& wrong) {
       return result.address <= wrong.address && wrong.end() <= result.end();
     });
-    if (verdict >= Verdict::kFollows) wrong_.push_back(result);
+    if (hashes_[index] != result.hash) wrong_.push_back(result);
   }
   return verdict;
 }

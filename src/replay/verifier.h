@@ -21,11 +21,13 @@ class Verifier {
   Verdict run(const Capture::Step& step);
 
  private:
-  std::vector<std::string> run_once(const Capture::Step& step);
+  bool run_once(const Capture::Step& step);  // Says whether it matches.
   Verdict judge(const Capture::Step& step);
   bool takes_wrong_data(const Capture::Step& step) const;
 
   Machine& machine_;
+  std::vector<Capture::Result> expected_;  // Of the step at hand.
+  std::vector<std::string> hashes_;        // Of its last run.
   std::vector<Capture::Range> wrong_;
 };
 

@@ -34,14 +34,14 @@ inline void report_gone(CUcontext context) {
 
 inline CUresult destroy_context(CUresult (*real)(CUcontext), CUcontext context) {
   const Turn turn(active_ring());
-  const CUresult result = end_context(real, context);
+  const CUresult result = turn.blocking([&] { return end_context(real, context); });
   if (result == CUDA_SUCCESS) report_gone(context);
   return result;
 }
 
 inline CUresult reset_primary_context(CUresult (*real)(CUdevice), CUdevice device) {
   const Turn turn(active_ring());
-  const CUresult result = end_context(real, device);
+  const CUresult result = turn.blocking([&] { return end_context(real, device); });
   CUcontext context = ColdSection().state<PrimaryContexts>()[device];
   if (result == CUDA_SUCCESS) report_gone(context);
   return result;
@@ -50,7 +50,7 @@ inline CUresult reset_primary_context(CUresult (*real)(CUdevice), CUdevice devic
 // Only its last user's release ends it.
 inline CUresult release_primary_context(CUresult (*real)(CUdevice), CUdevice device) {
   const Turn turn(active_ring());
-  const CUresult result = end_context(real, device);
+  const CUresult result = turn.blocking([&] { return end_context(real, device); });
   CUcontext context = ColdSection().state<PrimaryContexts>()[device];
   unsigned flags = 0;
   int is_active = 1;

@@ -8,7 +8,7 @@
 #include "shim/connection.h"
 #include "shim/driver.h"
 #include "shim/streams.h"
-#include "shim/watch.h"
+#include "shim/turn.h"
 
 namespace kspy::shim {
 
@@ -68,8 +68,9 @@ CUresult adopt(CUresult (*real)(std::uint64_t, std::size_t, Options...), std::ui
 // Reports before the real call. After it, another thread may already have been given the address.
 template <typename Real>
 CUresult give_back(const wire::MemoryEvent& event, Real real) {
-  const Turn turn(active_ring());
+  Turn turn(active_ring());
   report_memory(event);
+  turn.end();
   const CUresult result = real();
   if (result != CUDA_SUCCESS) report_memory({event.address, event.size, wire::MemoryChange::kFreeRefused});
   return result;
@@ -90,8 +91,7 @@ CUresult create_texture(CUresult (*real)(std::uint64_t*, Description...), std::u
                         Description... description) {
   const CUresult result = real(handle, description...);
   wire::RingWriter* ring = result == CUDA_SUCCESS ? active_ring() : nullptr;
-  if (ring != nullptr && ring->beacon().watches_transfers)
-    ring->send_small(wire::EventKind::kTexture, *handle);
+  if (ring != nullptr && ring->beacon().takes_turns) ring->send_small(wire::EventKind::kTexture, *handle);
   return result;
 }
 

@@ -8,7 +8,6 @@
 #include "shim/kernels.h"
 #include "shim/modules.h"
 #include "shim/streams.h"
-#include "shim/watch.h"
 
 namespace kspy::shim {
 
@@ -78,7 +77,6 @@ inline CUresult get_kernel_function(CUresult (*real)(void**, void*), void** func
 
 // These two forget before the real call. After it, another thread may already have been given the handle.
 inline CUresult unload(CUresult (*real)(void*), void* module) {
-  const Turn turn(active_ring());
   forget_driver_kernels();
   remove_module(ColdSection(), module);
   return real(module);

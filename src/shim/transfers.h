@@ -46,7 +46,7 @@ CUresult trace_transfer(CUstream stream, Describe describe_it, Real real) {
     return result;
   };
   this_thread.in_driver = true;
-  const CUresult result = ring->beacon().watches_transfers
+  const CUresult result = ring->beacon().takes_turns
                               ? Watch(*ring, wire::kWatchedTransfer, stream, nullptr).around(reported)
                               : reported();
   this_thread.in_driver = false;

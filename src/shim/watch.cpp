@@ -108,12 +108,12 @@ wire::Action Watch::step(wire::Moment moment, std::int32_t status) {
   if (action != wire::Action::kWait) return action;
   const RelaxedCaptureMode relaxed;
   return converse(moment == wire::Moment::kBegin ? wire::Moment::kReadyBefore : wire::Moment::kReadyAfter,
-                  wait_for_stream());
+                  turn_.blocking([this] { return wait_for_stream(); }));
 }
 
 bool Watch::begin() {
   if (is_never_watched_ != nullptr && *is_never_watched_) return false;
-  const wire::Action action = step(wire::Moment::kBegin, 0);
+  const wire::Action action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
   if (action == wire::Action::kNeverAsk && is_never_watched_ != nullptr) *is_never_watched_ = true;
   return action == wire::Action::kFollow;
 }

@@ -20,8 +20,7 @@ struct Beacon {
   bool watches_launches;
   bool watches_gemms;
   bool records_transfers;
-  bool watches_transfers;
-  bool takes_turns;  // Watched calls, and calls that free memory, run one at a time.
+  bool takes_turns;  // Copies are watched too. Watched calls, and calls that free memory, run one at a time.
   Instrumentation instrumentation;
 
   // Called by a thread that lives as long as the collector.

@@ -78,13 +78,19 @@ class RingWriter {
 
   // Held from a request to its last reply, which is valid until then.
   std::mutex& conversation() { return conversation_; }
-  std::recursive_mutex& turns() const { return turns_; }
   std::uint32_t new_request() { return ++requests_; }
   std::optional<Bytes> await_reply(std::uint32_t request);
 
   // For an order to read: the data goes to bulk(), and then this tells the collector.
   std::byte* bulk() const { return memory_.bulk(); }
   void report_served(std::uint32_t request, std::int32_t status);
+
+  // For shim/turn.h. It is kept with the ring, since a fork must start afresh.
+  struct Turns {
+    std::recursive_timed_mutex mutex;
+    std::atomic<std::int64_t> blocked_since = 0;
+  };
+  Turns& turns() const { return turns_; }
 
   void announce_exit();
   void await_close();
@@ -110,7 +116,7 @@ class RingWriter {
   std::atomic<std::uint64_t> limit_ = kRingBytes;  // Spares a launch from reading the collector's `tail`.
   std::atomic<std::int64_t> stall_counted_until_ = 0;
   std::mutex conversation_;
-  mutable std::recursive_mutex turns_;
+  mutable Turns turns_;
   std::uint32_t requests_ = 0;
 };
 

@@ -24,6 +24,7 @@ constexpr std::uint64_t kWatchedTransfer = kWatchedGemm - 1;
 // In the place of a CUresult.
 constexpr std::int32_t kWaitTimedOut = -1;
 constexpr std::int32_t kStreamIsCapturing = -2;
+constexpr std::int32_t kNoTurn = -3;  // At kBegin: another thread's watched call has not returned.
 
 enum class Moment : std::uint8_t { kBegin, kReadyBefore, kEnd, kReadyAfter };
 

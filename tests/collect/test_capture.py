@@ -166,6 +166,7 @@ def test_under_a_bare_preload(mock):
     mock.preload = True
     capture(mock, MODEL)
     assert "4 launches" in replay(mock).stdout
+    assert "untraced" in capture(mock, MODEL).stderr and not (mock.folder / "cap/log-2.jsonl").exists()
 
 
 def test_graphs_and_threads(driver):
@@ -217,6 +218,7 @@ def test_addresses_that_the_replay_itself_would_use(mock, is_random):
         pytest.skip("address randomisation cannot be turned off here")
     # All the addresses that libraries can get, but for those near the stack.
     region = {"type": "region", "process": read_log(mock.log)[0]["process"]}
+    edit(mock, setting("capture_end", "type", "other"))
     with mock.log.open("a") as log:
         for address in (0x7EFF << 32, 0x7F7F << 32, 0x7FFFF7F00000):
             print(json.dumps(region | {"address": hex(address), "size": 4096}), file=log)
@@ -234,11 +236,47 @@ def test_a_changed_input_byte(driver):
     assert (first["seq"], first["verdict"], summary["differs"], summary["follows"]) == (0, "differs", 1, 2)
 
 
+def test_a_change_where_the_launch_had_made_none(driver):
+    def scale_one_more(record):
+        if record["type"] == "step" and record["operations"][0]["seq"] == 1:
+            record["operations"][0]["hex"] = record["operations"][0]["hex"][:16] + "01000000"
+
+    _, idle = of_type(capture(driver, "launch(scale, b, 0), launch(scale, a, 0)").records, "step")
+    assert [check["size"] for check in idle["checks"]] == [16]
+    edit(driver, scale_one_more)
+    assert "launch 1, scale_and_count, gives another result" in replay(driver, status=1).stdout
+
+
+def test_a_graph_that_sets_a_variable(driver):
+    source = """
+        factor = variable(b"factor")
+        def nodes():
+            call("cuMemsetD32Async", factor, 0x40000000, size(1), stream), launch(scale, a, 4, stream=stream)
+        call("cuGraphLaunch", instantiate(capture(stream, nodes)), stream)
+        """
+    capture(driver, source)
+    assert "1 launches and 1 copies" in replay(driver).stdout
+
+
+def test_a_call_that_waits_for_another_threads_does_not_hang(mock):
+    source = """
+        inside, released = threading.Event(), threading.Event()
+        def block_once():
+            if not inside.is_set():
+                inside.set(), released.wait()
+        during_launch(block_once)
+        thread = threading.Thread(target=launch, args=[scale, a, 1])
+        thread.start(), inside.wait(), launch(scale, b, 1), released.set(), thread.join()
+        """
+    second, first = trace(mock, source, {"hash": True}).launches
+    assert "another thread" in second["skipped"] and "not seen" in first["skipped"] and "writes" not in first
+
+
 def test_a_kernel_that_varies(driver):
     capture(driver, "launch(scale, a, 4), launch(read_clock, b); call('cuMemcpyDtoD_v2', a, b, size(8))")
     lines = replay(driver, status=3).stdout.splitlines()
     assert lines[0].startswith("launch 1, read_clock, varies") and lines[1].endswith(
-        "differ: 0, that vary: 1, that follow from those: 1"
+        "differ: 0, that vary: 1, that cannot be verified because of those: 1"
     )
 
 
@@ -305,6 +343,11 @@ def setting(kind, key, value):
         (setting("kernel", "cubin", "code/link"), "outside its folder"),
         (setting("capture", "file", "/dev/zero"), "outside its folder"),
         (setting("kernel", "cubin", "code/none"), "code/none is missing"),
+        (setting("step", "type", "other"), "lines are missing"),
+        (
+            setting("contents", "pieces", [{"address": "0x1000", "size": 9}]),
+            "at 0x1000 that it does not hold",
+        ),
         (setting("kernel", "id", 99), "no kernel record"),
         (setting("capture", "format", 2), "Upgrade kspy"),
         (setting("end", "type", "other"), "cut short"),
