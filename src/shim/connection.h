@@ -16,7 +16,7 @@ struct alignas(16) HotState {
   std::atomic<bool> has_launch_callback;
 };
 inline HotState hot;
-wire::RingWriter* connect_or_give_up();
+[[gnu::cold]] wire::RingWriter* connect_or_give_up();
 }  // namespace detail
 
 inline bool has_launch_callback() { return detail::hot.has_launch_callback.load(std::memory_order_relaxed); }

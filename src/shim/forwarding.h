@@ -39,7 +39,7 @@ struct Shortcut {
 };
 inline std::array<Shortcut, kHooks.size()> shortcuts;
 
-void* find_linked_target(std::size_t hook, const void* caller);
+[[gnu::cold]] void* find_linked_target(std::size_t hook, const void* caller);
 
 }  // namespace detail
 

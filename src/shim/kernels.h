@@ -28,17 +28,18 @@ struct KernelEntry;
 // Between two of a framework's launches, everything here has left the processor's cache. So a
 // runtime hook starts fetching what the driver's hook will need, which arrives while the runtime
 // works. Null unless the function has reached the driver before. Only a hint: it is checked before use.
-const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* function);
+[[gnu::hot]] const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* function);
 
 // For a CUfunction or a CUkernel. The first use of a handle describes it to the collector.
-Kernel driver_kernel(wire::RingWriter& ring, const void* handle, const KernelEntry* hint = nullptr);
+[[gnu::hot]] Kernel driver_kernel(wire::RingWriter& ring, const void* handle,
+                                  const KernelEntry* hint = nullptr);
 
 // The same, but it never asks the driver, so the handle may be anything.
 Kernel known_driver_kernel(const void* handle);
 
 // For what the runtime's launch calls take. Finding its layout means reading its image, which is
 // left undone until `need_layout`, since the driver can usually be asked instead.
-Kernel host_kernel(wire::RingWriter& ring, const void* function, bool need_layout);
+[[gnu::cold]] Kernel host_kernel(wire::RingWriter& ring, const void* function, bool need_layout);
 
 // Runtimes and libraries ask the driver for the same handle before every launch, which must not cost the
 // lock.
@@ -47,7 +48,7 @@ void note_handed_out(const ColdSection& cold, const void* handle);
 
 // Whether a launch of this host function has been seen to reach a hook on the driver.
 bool reaches_driver(const void* function);
-void note_reaches_driver(const void* function, const void* driver_handle);
+[[gnu::cold]] void note_reaches_driver(const void* function, const void* driver_handle);
 
 // Called before anything that lets a handle come to mean another kernel.
 void forget_driver_kernels();

@@ -53,7 +53,7 @@ wire::Slot write_launch(wire::RingWriter& ring, const Kernel& kernel, const Laun
   return slot;
 }
 
-// Nothing if the kernel's mirror is in use.
+// Nothing if the kernel's mirror is in use, or is not worth using.
 [[gnu::noinline]] std::optional<wire::Slot> write_patched_launch(wire::RingWriter& ring, const Kernel& kernel,
                                                                  const LaunchRequest& request) {
   MirrorLease mirror(kernel.id);
@@ -83,6 +83,8 @@ wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* 
                          std::memcpy(destination + offset, source, 8);
                        } else if (size == 4) {
                          std::memcpy(destination + offset, source, 4);
+                       } else if (size >= wire::kMirroredFromBytes) {
+                         stream(destination + offset, source, size);
                        } else {
                          std::memcpy(destination + offset, source, size);
                        }
@@ -127,8 +129,8 @@ void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchReq
           : wire::Arguments::kNoLayout;
 }
 
-[[gnu::flatten]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,
-                                         const LaunchRequest& request) {
+[[gnu::flatten, gnu::hot]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,
+                                                   const LaunchRequest& request) {
   const std::size_t size = launch_event_size(kernel);
   if (size >= sizeof(wire::LaunchEvent) + wire::kMirroredFromBytes) [[unlikely]] {
     if (const std::optional<wire::Slot> slot = write_patched_launch(ring, kernel, request)) return *slot;

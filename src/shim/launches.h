@@ -72,7 +72,7 @@ CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot, const Kerne
   this_thread.in_driver = true;
   const bool may_be_watched = ring.beacon().watches_launches && slot;
   const CUresult result =
-      may_be_watched ? Watch(ring, slot.position, stream, kernel.is_never_watched).around(real) : real();
+      may_be_watched ? watch(ring, slot.position, stream, kernel.is_never_watched, real) : real();
   this_thread.in_driver = false;
   return result;
 }

@@ -7,21 +7,24 @@
 #include <cstring>
 
 namespace kspy::shim {
-namespace {
 
-// Past the cache: these lines are not read here again, and need not be fetched to be overwritten.
-void stream(std::byte* destination, const std::byte* source, std::uint32_t size) {
-  const std::uint64_t whole_lines = (size + wire::kCellBytes - 1) / wire::kCellBytes * wire::kCellBytes;
-  for (std::uint32_t at = 0; at < whole_lines; at += sizeof(__m128i))
+void stream(std::byte* destination, const void* source, std::size_t size) {
+  const auto* from = static_cast<const std::byte*>(source);
+  std::size_t at = std::min(size, -reinterpret_cast<std::uintptr_t>(destination) % wire::kCellBytes);
+  const std::size_t lines_end = at + (size - at) / wire::kCellBytes * wire::kCellBytes;
+  std::memcpy(destination, from, at);
+  std::memcpy(destination + lines_end, from + lines_end, size - lines_end);
+  for (; at < lines_end; at += sizeof(__m128i))
     _mm_stream_si128(reinterpret_cast<__m128i*>(destination + at),
-                     _mm_load_si128(reinterpret_cast<const __m128i*>(source + at)));
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+  _mm_sfence();
 }
-
-}  // namespace
 
 struct MirrorLease::Mirror {
   std::atomic<bool> is_taken;
+  bool was_much;
   std::uint32_t patches;
+  std::uint32_t launches_to_sit_out;
   std::uint32_t used_bytes;
   alignas(wire::kCellBytes) wire::MirrorBytes bytes;
 };
@@ -33,7 +36,13 @@ std::array<MirrorLease::Mirror, wire::kMirrorCount>& MirrorLease::mirrors() {
 
 MirrorLease::MirrorLease(std::uint32_t kernel) {
   Mirror& mirror = mirrors()[kernel % wire::kMirrorCount];
-  if (!mirror.is_taken.exchange(true, std::memory_order_acquire)) mirror_ = &mirror;
+  if (mirror.is_taken.exchange(true, std::memory_order_acquire)) return;
+  if (mirror.launches_to_sit_out == 0) {
+    mirror_ = &mirror;
+  } else {
+    --mirror.launches_to_sit_out;
+    mirror.is_taken.store(false, std::memory_order_release);
+  }
 }
 
 MirrorLease::~MirrorLease() {
@@ -60,23 +69,26 @@ void MirrorLease::write_patch(std::byte* destination, std::uint32_t param_bytes)
   new (destination)
       wire::Patch{changed_, static_cast<std::uint32_t>(mirror_ - mirrors().data()), mirror_->patches++};
   std::byte* params = destination + sizeof(wire::Patch);
-  const bool is_much =
-      std::popcount(changed_) * wire::chunk_bytes_for(param_bytes) >= wire::kMirroredFromBytes;
+  // The next slot is likely to be the same kernel's, with changes in the same places.
+  const std::uint64_t to_next_slot =
+      (param_bytes + wire::kCellBytes - 1) / wire::kCellBytes * wire::kCellBytes + 2 * wire::kCellBytes;
+  const bool is_much = 2 * std::popcount(changed_) * wire::chunk_bytes_for(param_bytes) > param_bytes;
   wire::for_each_changed(changed_, param_bytes, [&](std::uint32_t offset, std::uint32_t size) {
-    if (is_much) {
-      stream(params + offset, &mirror_->bytes[offset], size);
-    } else {
-      std::memcpy(params + offset, &mirror_->bytes[offset], size);
-    }
+    std::memcpy(params + offset, &mirror_->bytes[offset], size);
+    for (std::uint32_t line = 0; !is_much && line < size; line += wire::kCellBytes)
+      __builtin_prefetch(params + to_next_slot + offset + line, 1);
   });
-  if (is_much) _mm_sfence();
+  // Once may be a kernel's first launch. Twice in a row, the comparing does not pay.
+  constexpr std::uint32_t kPause = 200;
+  mirror_->launches_to_sit_out = mirror_->was_much && is_much ? kPause : 0;
+  mirror_->was_much = is_much && !mirror_->was_much;
 }
 
 void MirrorLease::reset_in_child() {
   for (Mirror& mirror : mirrors()) {
     if (mirror.used_bytes == 0 && !mirror.is_taken) continue;  // Its pages stay untouched.
     std::memset(mirror.bytes.data(), 0, mirror.used_bytes);
-    mirror.patches = mirror.used_bytes = 0;
+    mirror.patches = mirror.used_bytes = mirror.launches_to_sit_out = 0;
     mirror.is_taken = false;
   }
 }

@@ -11,7 +11,7 @@ namespace {
 std::atomic<std::uint32_t> epoch = 1;
 std::atomic<bool> may_be_capturing = false;
 
-[[gnu::noinline]] KnownStream look_up(CUstream stream, CUcontext context, bool may_query) {
+[[gnu::noinline, gnu::cold]] KnownStream look_up(CUstream stream, CUcontext context, bool may_query) {
   const KeepErrno keep_errno;
   KnownStream known{stream, context, wire::kUnknownStream, may_query ? epoch.load() : 0,
                     wire::kUnknownDevice};

@@ -44,7 +44,7 @@ inline std::uint32_t thread_id() {
   return this_thread.id;
 }
 
-wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream stream);
+[[gnu::hot]] wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream stream);
 
 // Until this is called, no stream is asked whether it is being captured.
 void expect_captures();

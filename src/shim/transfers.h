@@ -47,7 +47,7 @@ CUresult trace_transfer(CUstream stream, Describe describe_it, Real real) {
   };
   this_thread.in_driver = true;
   const CUresult result = ring->beacon().takes_turns
-                              ? Watch(*ring, wire::kWatchedTransfer, stream, nullptr).around(reported)
+                              ? watch(*ring, wire::kWatchedTransfer, stream, nullptr, reported)
                               : reported();
   this_thread.in_driver = false;
   return result;

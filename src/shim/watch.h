@@ -44,4 +44,11 @@ class Watch {
   Turn turn_;
 };
 
+// Out of line, since a call that is not watched pays for each cache line of code that it passes.
+template <typename Real>
+[[gnu::noinline, gnu::cold]] auto watch(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
+                                        std::atomic<bool>* is_never_watched, Real real) {
+  return Watch(ring, position, stream, is_never_watched).around(real);
+}
+
 }  // namespace kspy::shim

@@ -101,13 +101,13 @@ class RingWriter {
     const std::byte* start = memory_.at(position);
     for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
       __builtin_prefetch(start + offset, 1);
-    // Only to the second level, so that a slot does not crowd the program out of the first. Most of a patched
-    // one is never written.
+    // Only to the second level, so that a slot does not crowd the program out of the first. A large one is
+    // patched or streamed.
     for (std::uint64_t offset = kNearBytes; offset < size && size < kMirroredFromBytes; offset += kCellBytes)
       __builtin_prefetch(start + offset, 0, 2);
   }
 
-  bool wait_for_room(std::uint64_t end);
+  [[gnu::cold]] bool wait_for_room(std::uint64_t end);
   template <typename Condition>
   bool wait_until(Condition condition);
 

@@ -58,8 +58,8 @@ def test_twenty_replays_in_twenty(tracer, model):
     with ThreadPoolExecutor(4) as pool:
         for (summary,) in pool.map(lambda _: replay(tracer), range(20)):
             assert summary["matches"] and summary["launches"] == len(run.launches)
-    print(tracer.kspy("replay", "cap", "--repeat", "20").stdout[-700:])
     if "infer" in name or "tvm" in name:
+        print(tracer.kspy("replay", "cap", "--repeat", "3").stdout[-700:])
         flip_an_input_bit(tracer, run.records)
         assert replay(tracer, "--edited", status=1)[0]["verdict"] == "differs"
 

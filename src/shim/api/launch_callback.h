@@ -9,6 +9,6 @@ struct LaunchRequest;
 
 void set_launch_callback(kspy_launch_callback function, void* user_data);
 // For a launch call of the runtime or the driver that has ended with that status.
-void call_back(const LaunchRequest& request, bool is_runtime_call, int status);
+[[gnu::cold]] void call_back(const LaunchRequest& request, bool is_runtime_call, int status);
 
 }  // namespace kspy::shim
