@@ -16,7 +16,7 @@ BoundTransfer::BoundTransfer(const wire::Transfer& transfer, const BufferMap& bu
   // Pageable memory can be where a freed buffer was.
   const auto bind = [&](const wire::TransferSide& side) {
     const Buffer* buffer = buffers.find(side.address);
-    return buffer != nullptr && !(buffer->is_freed && side.is_host != 0) ? std::optional(*buffer)
+    return buffer != nullptr && (!buffer->is_freed || side.is_host == 0) ? std::optional(*buffer)
                                                                          : std::nullopt;
   };
   destination_buffer = bind(destination);

@@ -63,23 +63,26 @@ std::string adopt_first_that_fits(Field& param, std::vector<Field> readings) {
          std::to_string(param.size);
 }
 
-void apply_layouts(std::vector<Field>& fields, const binary::KernelName& kernel, const TypeSources& sources) {
-  const Layouts& layouts = sources.layouts;
-  const KernelLayout* chosen = nullptr;
-  Variables variables;
+// Null if none matches.
+const KernelLayout* find_kernel_layout(const binary::KernelName& kernel, std::size_t param_count,
+                                       const Layouts& layouts, Variables& variables) {
   const Spelling instance(kernel.instance);
   const Spelling name(kernel.name);
   for (const KernelLayout& layout : layouts.kernels) {
-    if (layout.params.size() != fields.size()) continue;
+    if (layout.params.size() != param_count) continue;
     std::optional<Variables> match = layout.pattern.match(instance);
     if (!match) match = layout.pattern.match(name);
     if (!match) continue;
-    chosen = &layout;
     variables = std::move(*match);
-    break;
+    return &layout;
   }
+  return nullptr;
+}
 
-  LayoutResolver resolver(layouts);
+void apply_layouts(std::vector<Field>& fields, const binary::KernelName& kernel, const TypeSources& sources) {
+  Variables variables;
+  const KernelLayout* chosen = find_kernel_layout(kernel, fields.size(), sources.layouts, variables);
+  LayoutResolver resolver(sources.layouts);
   const bool is_users = chosen != nullptr && !chosen->is_built_in;
   const auto complain = [&](std::size_t index, const std::string& problem) {
     sources.complain("your layout does not apply to parameter " + std::to_string(index + 1) + " of " +

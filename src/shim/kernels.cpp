@@ -10,6 +10,7 @@
 #include "shim/handle_map.h"
 #include "shim/kernel_queries.h"
 #include "shim/registrations.h"
+#include "shim/streams.h"
 
 namespace kspy::shim {
 
@@ -183,7 +184,8 @@ const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* fun
   __builtin_prefetch(entry);
   __builtin_prefetch(hint.layout.load(std::memory_order_relaxed));
   __builtin_prefetch(hint.params.load(std::memory_order_relaxed));
-  ring.prefetch_next(sizeof(wire::LaunchEvent) + hint.param_bytes.load(std::memory_order_relaxed));
+  ring.prefetch_next(
+      bytes_to_prefetch(sizeof(wire::LaunchEvent) + hint.param_bytes.load(std::memory_order_relaxed)));
   return entry;
 }
 

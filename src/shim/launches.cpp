@@ -49,7 +49,7 @@ wire::Slot write_launch(wire::RingWriter& ring, const Kernel& kernel, const Laun
   std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from faulting any earlier.
   write_params(ring.payload(slot));
   ring.publish(slot, wire::SlotState::kInCall);
-  if (this_thread.runtime_call == nullptr) ring.prefetch_after(slot);
+  if (this_thread.runtime_call == nullptr) ring.prefetch_after(slot, bytes_to_prefetch(size));
   return slot;
 }
 
@@ -57,6 +57,7 @@ wire::Slot write_launch(wire::RingWriter& ring, const Kernel& kernel, const Laun
 [[gnu::noinline]] std::optional<wire::Slot> write_patched_launch(wire::RingWriter& ring, const Kernel& kernel,
                                                                  const LaunchRequest& request) {
   MirrorLease mirror(kernel.id);
+  this_thread.is_patching = static_cast<bool>(mirror);
   if (!mirror) return std::nullopt;
   const std::uint32_t param_bytes = byte_count(*kernel.layout);
   return write_launch(ring, kernel, request, launch_event_size(kernel) + sizeof(wire::Patch),
@@ -83,8 +84,7 @@ wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* 
                          std::memcpy(destination + offset, source, 8);
                        } else if (size == 4) {
                          std::memcpy(destination + offset, source, 4);
-                       } else if (size >= wire::kMirroredFromBytes) {
-                         stream(destination + offset, source, size);
+
                        } else {
                          std::memcpy(destination + offset, source, size);
                        }

@@ -1,24 +1,10 @@
 #include "shim/mirrors.h"
 
-#include <emmintrin.h>
-
 #include <atomic>
 #include <bit>
 #include <cstring>
 
 namespace kspy::shim {
-
-void stream(std::byte* destination, const void* source, std::size_t size) {
-  const auto* from = static_cast<const std::byte*>(source);
-  std::size_t at = std::min(size, -reinterpret_cast<std::uintptr_t>(destination) % wire::kCellBytes);
-  const std::size_t lines_end = at + (size - at) / wire::kCellBytes * wire::kCellBytes;
-  std::memcpy(destination, from, at);
-  std::memcpy(destination + lines_end, from + lines_end, size - lines_end);
-  for (; at < lines_end; at += sizeof(__m128i))
-    _mm_stream_si128(reinterpret_cast<__m128i*>(destination + at),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
-  _mm_sfence();
-}
 
 struct MirrorLease::Mirror {
   std::atomic<bool> is_taken;

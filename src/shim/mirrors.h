@@ -5,9 +5,6 @@
 
 namespace kspy::shim {
 
-// Copies kilobytes past the cache, whose lines then need not be fetched just to be overwritten.
-void stream(std::byte* destination, const void* source, std::size_t size);
-
 // One launch's use of a mirror. It never waits for one: a launch that gets none is written whole.
 class MirrorLease {
  public:

@@ -8,7 +8,6 @@
 #include <optional>
 
 #include "wire/beacon.h"
-#include "wire/mirror.h"
 #include "wire/ring.h"
 
 namespace kspy::wire {
@@ -45,8 +44,8 @@ class RingWriter {
 
   // The collector read the ring's lines last, so a slot would wait for them. Fetching them early
   // hides that wait behind other work.
-  void prefetch_after(const Slot& slot) const {
-    prefetch(slot.position + slot.word.bytes(), slot.word.bytes());
+  void prefetch_after(const Slot& slot, std::size_t size = 0) const {
+    prefetch(slot.position + slot.word.bytes(), size);
   }
   void prefetch_next(std::size_t size) const {
     prefetch(memory_.control().head.load(std::memory_order_relaxed), size);
@@ -73,7 +72,7 @@ class RingWriter {
     if (!slot) return;
     std::memcpy(payload(slot), &event, sizeof event);
     publish(slot, SlotState::kDone);
-    prefetch_after(slot);
+    prefetch_after(slot, sizeof event);
   }
 
   // Held from a request to its last reply, which is valid until then.
@@ -101,9 +100,8 @@ class RingWriter {
     const std::byte* start = memory_.at(position);
     for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
       __builtin_prefetch(start + offset, 1);
-    // Only to the second level, so that a slot does not crowd the program out of the first. A large one is
-    // patched or streamed.
-    for (std::uint64_t offset = kNearBytes; offset < size && size < kMirroredFromBytes; offset += kCellBytes)
+    // Only to the second level, so that a large slot does not crowd the program out of the first.
+    for (std::uint64_t offset = kNearBytes; offset < size; offset += kCellBytes)
       __builtin_prefetch(start + offset, 0, 2);
   }
 

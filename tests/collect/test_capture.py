@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from harness import KSPY, of_type, parse, read_log, script
+from harness import KSPY, TESTS, of_type, parse, read_log, script
 
 START = """
 start()
@@ -379,3 +379,9 @@ def test_options_and_overwriting(mock):
     for image in (mock.folder / "cap/code").glob("*.cubin"):
         image.write_bytes(image.read_bytes()[:-9])
     assert ".cubin does not have its hash" in replay(mock, status=2).stderr
+
+
+def test_a_capture_of_format_1(mock):
+    sample = TESTS / "data/capture1"
+    assert "replayed 4 launches and 3 copies" in mock.kspy("replay", sample).stdout
+    assert json.loads(mock.kspy("export", "--format", "plan", sample).stdout)["obstacles"] == []
