@@ -1,0 +1,94 @@
+// The part of ProcessTrace that follows graphs, and turns each replay into its launches.
+#include <fmt/format.h>
+
+#include "collect/process_trace.h"
+
+namespace kspy::collect {
+
+std::shared_ptr<Gemm> ProcessTrace::replayed_gemm(const std::shared_ptr<Gemm>& captured,
+                                                  ReplayedGemms& gemms) {
+  std::shared_ptr<Gemm>& replayed = gemms[captured.get()];
+  if (!replayed) replayed = std::make_shared<Gemm>(captured->again(++last_gemm_id_));
+  return replayed;
+}
+
+void ProcessTrace::on_replay(const wire::Event& event) {
+  wire::Bytes bytes = event.payload;
+  const wire::ReplayEvent replay = wire::take<wire::ReplayEvent>(bytes).value();
+  const std::int64_t time_us = clock_.to_unix_us(replay.call.ticks);
+  if (options_.hash) replayed_by_thread_[replay.call.tid] = replay.graph;
+  Graph* graph = graphs_.find(replay.graph);
+  if (graph == nullptr || graph->is_stale) {
+    const bool was_refused = event.state == wire::SlotState::kDone && event.status != 0;
+    if (was_refused || filter_.is_paused()) return;
+    return add_blind_spot("unknown_graph", "a graph was replayed whose kernels kspy does not know");
+  }
+
+  GraphPlace place{graph->id, 0, replay.call.capturing == 0 ? graph->replays++ : graph->replays};
+  ReplayedGemms gemms;
+  for (const GraphNode& node : graph->nodes) {
+    if (node.kind == wire::NodeKind::kTransfer && node.is_enabled)
+      memory_log_.add(node.transfer, replay.call, place);
+    if (node.kind == wire::NodeKind::kChild || node.kind == wire::NodeKind::kTransfer ||
+        node.kind == wire::NodeKind::kForeign)
+      continue;
+    if (node.kind == wire::NodeKind::kKernel && node.is_enabled) {
+      Launch launch = node.launch.get();
+      launch.event.call = replay.call;
+      launch.time_us = time_us;
+      launch.graph = place;
+      // Each replay of a product is a product of its own.
+      if (launch.gemm) launch.gemm = replayed_gemm(launch.gemm, gemms);
+      filter_.admit(launch);
+      submit(launch, event);
+    } else if (node.kind != wire::NodeKind::kKernel && !filter_.is_paused() && !filter_.has_counted_all()) {
+      if (node.kind == wire::NodeKind::kConditional) {
+        add_blind_spot("conditional_node", "the GPU decides whether and how often this node's kernels run",
+                       place);
+      } else {
+        add_blind_spot("unknown_graph", "the driver did not describe this node", place);
+      }
+    }
+    ++place.node;
+  }
+}
+
+void ProcessTrace::bind_node(Launch& launch, GraphNode& node) {
+  const std::optional<HeldLaunch> captured = captured_.take(launch, node.handle);
+  if (captured) {
+    launch.bindings = captured->get().bindings;
+    launch.gemm = captured->get().gemm;
+  } else {
+    // It may be from a capture whose tensors are freed by design, so no pointer is called stale.
+    bind(launch);
+    std::erase_if(bindings_, [](const Binding& binding) { return binding.buffer.is_freed; });
+    launch.bindings = bindings_;
+  }
+  node.launch.hold(launch);
+}
+
+void ProcessTrace::on_graph_node(wire::Bytes bytes) {
+  const wire::GraphNodeEvent event = wire::take<wire::GraphNodeEvent>(bytes).value();
+  GraphNode node{event.node, event.depth, event.kind, true, {}};
+  if (event.kind == wire::NodeKind::kKernel) {
+    if (std::optional<Launch> launch = read_launch(bytes)) {
+      bind_node(*launch, node);
+    } else {
+      node.kind = wire::NodeKind::kUnreadable;
+    }
+  }
+  if (event.kind == wire::NodeKind::kTransfer)
+    node.transfer = {wire::take<wire::Transfer>(bytes).value_or(wire::Transfer()), buffers_};
+  graphs_.stage(event.graph, std::move(node));
+}
+
+void ProcessTrace::on_graph(const wire::GraphEvent& event) {
+  graphs_.apply(event);
+  if (const Graph* graph = graphs_.find(event.graph); graph != nullptr && event.device_launchable != 0) {
+    add_blind_spot(
+        "device_graph",
+        fmt::format("graph {} can be launched from the GPU, which the host cannot see", graph->id));
+  }
+}
+
+}  // namespace kspy::collect
