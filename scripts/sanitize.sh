@@ -5,9 +5,9 @@ source "$(dirname "$0")/setup.sh"
 
 set_up_tests
 cd "$root"
-options=(-DKSPY_TESTS=ON -DKSPY_SAMPLES=OFF -DKSPY_TEST_PROGRAMS="$root/build/programs" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
+options=(-DKSPY_TESTS=ON -DKSPY_SAMPLES=ON -DKSPY_TEST_PROGRAMS="$root/build/programs" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
 
-build build-asan "${options[@]}" -DKSPY_SANITIZE=address,undefined -- kspy unit_tests
+build build-asan "${options[@]}" -DKSPY_SANITIZE=address,undefined -- kspy kspy_register run_plan unit_tests
 build-asan/tests/unit_tests --gtest_brief=1 --gtest_filter='-Libraries/*'
 # A report from a collector in the background would otherwise go unseen.
 reports=$(mktemp -d)

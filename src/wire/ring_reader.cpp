@@ -146,7 +146,9 @@ void RingReader::drain(EventHandler& handler) {
 void RingReader::release() {
   const std::uint64_t position = holes_.empty() ? cursor_ : holes_.front().begin;
   if (position == released_) return;
-  memory_.control().tail.store(released_ = position);
+  // A scribble since the last look must not be painted over: a writer may have believed it.
+  if (memory_.control().tail.exchange(position) != released_) damaged_ = true;
+  released_ = position;
   notify_writers();
 }
 

@@ -216,7 +216,8 @@ def test_from_a_traced_run(mock):
     """
     mock.trace(script(source, CODE / "shown.fatbin"))
     assert "cubed(value)" in show(mock, mock.log, "powers").stdout
-    assert ".entry powers" in show(mock, mock.folder, "powers", "--ptx").stdout
+    assert ".entry powers" in show(mock, mock.log, "powers", "--ptx").stdout
+    assert "is gone" in refusal(mock, mock.folder, "powers"), "a capture leads to no file outside itself"
     assert "kspy run --code" in refusal(mock, mock.log, "tagged"), "its image was on the heap"
 
 

@@ -90,8 +90,8 @@ def test_a_c_program_through_pkg_config(tracer, installed):
 
 
 def test_the_sample(tracer):
-    if not (PREFIX / "samples").exists():
-        pytest.skip("the samples were not built")
+    if not (PREFIX / "samples/remote_launch").exists():
+        pytest.skip("the sample was not built")
     lines = tracer.untraced([PREFIX / "samples/remote_launch"]).stdout.splitlines()
     assert lines[0].split() == ["symbol", "_Z4axpyIfEviT_PKS0_PS0_"]
     assert lines[4].split() == ["at", "4", "float", *struct.pack("f", 2.5).hex(" ").split()]
