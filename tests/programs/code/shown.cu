@@ -25,7 +25,7 @@ template __global__ void tile<64, false>(unsigned*);
 
 }  // namespace ns
 
-__device__ __noinline__ float halved(float value) { return value / 2; }
+__device__ __attribute__((noinline)) float halved(float value) { return value / 2; }
 
 extern "C" __global__ void powers(float* data) {
   const float value = data[threadIdx.x];
