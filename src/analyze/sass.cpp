@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
-#include <fstream>
 #include <map>
 
 #include "analyze/output.h"
 #include "analyze/plain_text.h"
 #include "analyze/source_text.h"
 #include "analyze/subprocess.h"
+#include "log/disk.h"
 
 namespace kspy::analyze {
 namespace {
@@ -27,9 +27,7 @@ std::vector<std::string> places_of_nvdisasm() {
 std::string disassemble(const OpenedCode& code) {
   const ScratchFolder scratch;
   const std::string path = scratch.path() / "kernel.cubin";
-  if (!(std::ofstream(path, std::ios::binary) << binary::as_text(code.bytes()) << std::flush)) {
-    throw log::system_failure("cannot write " + path);
-  }
+  log::write_file(path, binary::as_text(code.bytes()));
   const std::string index = std::to_string(code.cubin()->symbol_of(code.symbol()));
   for (const std::string& program : places_of_nvdisasm()) {
     try {

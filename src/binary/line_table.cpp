@@ -235,10 +235,4 @@ LineTable read_line_table(const Cubin& cubin, std::string_view kernel) {
   return table;
 }
 
-std::vector<std::string> source_paths(const Cubin& cubin, std::string_view kernel) {
-  std::vector<std::string> paths;
-  for (const SourceFile& file : read_line_table(cubin, kernel).files) paths.push_back(file.path);
-  return paths;
-}
-
 }  // namespace kspy::binary

@@ -30,8 +30,7 @@ struct LineTable {
   std::vector<LineRow> rows;      // Of those at one address, the last is the innermost.
 };
 
-// Both give nothing if the kernel has no line table, and throw FormatError.
+// Empty if the kernel has no line table. Throws FormatError.
 LineTable read_line_table(const Cubin& cubin, std::string_view kernel);
-std::vector<std::string> source_paths(const Cubin& cubin, std::string_view kernel);
 
 }  // namespace kspy::binary

@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 
+#include <vector>
+
 #include "wire/watch.h"
 
 namespace kspy::collect {
@@ -16,7 +18,14 @@ class Channel {
 
   virtual void reply(std::uint32_t /*request*/, std::optional<wire::Bytes> /*answer*/) {}
 
-  // Replies with an order and its details, takes at most wire::kBulkBytes in answer, and returns the
+  // Replies with an order, and its details behind it.
+  void order(std::uint32_t request, const wire::Order& what, wire::Bytes details = {}) {
+    std::vector<std::byte> message(wire::bytes_of(what).begin(), wire::bytes_of(what).end());
+    message.insert(message.end(), details.begin(), details.end());
+    reply(request, message);
+  }
+
+  // Gives such an order, takes at most wire::kBulkBytes in answer, and returns the
   // CUresult. Nothing if the thread has gone.
   virtual std::optional<std::int32_t> command(std::uint32_t /*request*/, const wire::Order& /*order*/,
                                               wire::Bytes /*details*/, std::span<std::byte> /*answer*/) {

@@ -7,6 +7,7 @@
 #include "collect/program.h"
 #include "collect/run.h"
 #include "log/diagnostics.h"
+#include "log/disk.h"
 #include "wire/ring.h"
 #include "wire/watch.h"
 
@@ -21,11 +22,6 @@ commands
   continue
 end
 )";
-
-void write_file(const std::filesystem::path& path, std::string_view text) {
-  if (!(std::ofstream(path, std::ios::binary) << text << std::flush))
-    throw log::system_failure("cannot write " + path.string());
-}
 
 std::string find_debugger() try { return find_cuda_tool("cuda-gdb"); } catch (const CannotRun&) {
   throw std::runtime_error(
@@ -44,7 +40,7 @@ void save_sources(const Compilation& compilation, const std::filesystem::path& f
   // The program goes last, since it matters more than a header of the same name.
   for (std::size_t index = compilation.sources.size(); index-- > 0;) {
     const Compilation::Source& source = compilation.sources[index];
-    write_file(folder / std::filesystem::path(source.name).filename(), source.text);
+    log::write_file(folder / std::filesystem::path(source.name).filename(), source.text);
   }
 } catch (const std::system_error& error) {
   log::say("the debugger will not find the kernel's source: {}", error.what());
@@ -66,9 +62,7 @@ bool order_stop(const std::string& symbol, const std::optional<Compilation>& com
     return false;
   }
   if (compilation) save_sources(*compilation, sources);
-  const wire::Order order{wire::Action::kStopDebugger};
-  channel.reply(request,
-                binary::as_bytes(std::string(binary::as_text(wire::bytes_of(order))) + symbol + '\0'));
+  channel.order(request, {wire::Action::kStopDebugger}, binary::as_bytes(symbol + '\0'));
   return true;
 }
 
@@ -80,7 +74,7 @@ int run_debugger(TraceOptions options, const DebugRequest& request, const std::f
   options.sync = true;
   options.debug_sources = scratch / "sources";
   std::filesystem::create_directory(options.debug_sources);
-  write_file(scratch / "start.gdb", kScript);
+  log::write_file(scratch / "start.gdb", kScript);
 
   std::vector<std::string> command = {find_debugger(),       "--quiet", "--directory",
                                       options.debug_sources, "-x",      scratch / "start.gdb"};

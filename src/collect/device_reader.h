@@ -39,7 +39,7 @@ class DeviceReader {
   // In the function's module. One that is not found has no size.
   std::vector<wire::Range> find_variables(std::uint64_t function, std::span<const std::string> names);
 
-  void conclude(wire::Action action) { channel_.reply(request_, wire::bytes_of(wire::Order{action})); }
+  void conclude(wire::Action action) { channel_.order(request_, {action}); }
 
  private:
   void command(const wire::Order& order, wire::Bytes details, std::span<std::byte> answer);

@@ -35,9 +35,8 @@ class LaunchFilter {
   std::uint64_t next_seq() const { return next_seq_; }
   bool has_matched() const { return matches_ > 0; }
   bool has_counted_all() const { return options_.count && selected_ >= *options_.count; }
-  bool is_past_range() const { return next_seq_ >= options_.seq.end; }
 
-  bool is_over() const { return has_counted_all() || is_past_range(); }
+  bool is_over() const { return has_counted_all() || next_seq_ >= options_.seq.end; }
 
   // False if none of the next few launches can be selected, whatever their names.
   bool may_select_soon() const {
@@ -46,8 +45,7 @@ class LaunchFilter {
         matches_ < options_.skip
             ? options_.skip - matches_
             : (options_.every - (matches_ - options_.skip) % options_.every) % options_.every;
-    return !is_paused_ && !has_counted_all() && !is_past_range() && next_seq_ + kFew > options_.seq.first &&
-           matches_to_go < kFew;
+    return !is_paused_ && !is_over() && next_seq_ + kFew > options_.seq.first && matches_to_go < kFew;
   }
 
  private:

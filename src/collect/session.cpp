@@ -56,9 +56,7 @@ Session::Session(Setting setting, ProcessInfo process, pid_t pid, wire::Fd ring_
 
 std::optional<std::int32_t> Session::command(std::uint32_t request, const wire::Order& order,
                                              wire::Bytes details, std::span<std::byte> answer) {
-  std::vector<std::byte> message(wire::bytes_of(order).begin(), wire::bytes_of(order).end());
-  message.insert(message.end(), details.begin(), details.end());
-  ring_.reply(request, message);
+  Channel::order(request, order, details);
   while (!is_gone() && stop_ == Stop::kNo && !has_exited()) {
     if (const std::optional<std::int32_t> status = ring_.await_served(request, 20 * kMillisecond)) {
       std::memcpy(answer.data(), ring_.bulk(), answer.size());
@@ -113,8 +111,7 @@ void Session::keep_house() {
   trace_->flush();
   const LaunchFilter& filter = trace_->filter();
   has_matched_ = filter.has_matched();
-  if ((filter.has_counted_all() || filter.is_past_range()) && !has_selected_all_.exchange(true))
-    setting_.on_change();
+  if (filter.is_over() && !has_selected_all_.exchange(true)) setting_.on_change();
 }
 
 Outcome Session::run() {

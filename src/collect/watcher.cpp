@@ -92,7 +92,7 @@ Action Watcher::begin_launch(std::span<HeldLaunch> launches) {
       std::ranges::any_of(launches, [](const HeldLaunch& each) { return is_collective(each.get()); });
   if (!has_selected(launches)) {
     if (unselected == Action::kWait) return has_collective ? Action::kProceed : Action::kWait;
-    const bool is_left_to_product = options_.gemm_only && !options_.sync && !options_.hash;
+    const bool is_left_to_product = options_.gemm_only && !options_.sync;
     return filter_.is_over() || !first.kernel->is_selected || is_left_to_product ? Action::kNeverAsk
                                                                                  : Action::kProceed;
   }
