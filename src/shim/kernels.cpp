@@ -11,6 +11,7 @@
 #include "shim/kernel_queries.h"
 #include "shim/registrations.h"
 #include "shim/streams.h"
+#include "wire/prefetch.h"
 
 namespace kspy::shim {
 
@@ -186,9 +187,9 @@ const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* fun
   const Hint& hint = hint_for(function);
   if (hint.function.load(std::memory_order_relaxed) != function) return nullptr;
   const Entry* entry = hint.entry.load(std::memory_order_acquire);
-  __builtin_prefetch(entry);
-  __builtin_prefetch(hint.layout.load(std::memory_order_relaxed));
-  __builtin_prefetch(hint.params.load(std::memory_order_relaxed));
+  wire::prefetch_to_read(entry);
+  wire::prefetch_to_read(hint.layout.load(std::memory_order_relaxed));
+  wire::prefetch_to_read(hint.params.load(std::memory_order_relaxed));
   ring.prefetch_next(
       bytes_to_prefetch(sizeof(wire::LaunchEvent) + hint.param_bytes.load(std::memory_order_relaxed)));
   return entry;

@@ -49,7 +49,7 @@ wire::Slot write_launch(wire::RingWriter& ring, const Kernel& kernel, const Laun
   std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from faulting any earlier.
   write_params(ring.payload(slot));
   ring.publish(slot, wire::SlotState::kInCall);
-  if (this_thread.runtime_call == nullptr) ring.prefetch_after(slot, bytes_to_prefetch(size));
+  ring.prefetch_after(slot, bytes_to_prefetch(size));
   return slot;
 }
 
@@ -84,7 +84,6 @@ wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* 
                          std::memcpy(destination + offset, source, 8);
                        } else if (size == 4) {
                          std::memcpy(destination + offset, source, 4);
-
                        } else {
                          std::memcpy(destination + offset, source, size);
                        }

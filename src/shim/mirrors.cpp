@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "wire/prefetch.h"
+
 namespace kspy::shim {
 
 struct MirrorLease::Mirror {
@@ -62,7 +64,7 @@ void MirrorLease::write_patch(std::byte* destination, std::uint32_t param_bytes)
   wire::for_each_changed(changed_, param_bytes, [&](std::uint32_t offset, std::uint32_t size) {
     std::memcpy(params + offset, &mirror_->bytes[offset], size);
     for (std::uint32_t line = 0; !is_much && line < size; line += wire::kCellBytes)
-      __builtin_prefetch(params + to_next_slot + offset + line, 1);
+      wire::prefetch_to_write(params + to_next_slot + offset + line);
   });
   // Once may be a kernel's first launch. Twice in a row, the comparing does not pay.
   constexpr std::uint32_t kPause = 200;

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "wire/beacon.h"
+#include "wire/prefetch.h"
 #include "wire/ring.h"
 
 namespace kspy::wire {
@@ -50,7 +51,7 @@ class RingWriter {
   void prefetch_next(std::size_t size) const {
     prefetch(memory_.control().head.load(std::memory_order_relaxed), size);
   }
-  void prefetch_head() const { __builtin_prefetch(&memory_.control().head, 1); }
+  void prefetch_head() const { prefetch_to_write(&memory_.control().head); }
 
   // Completes a slot that was published as kInCall.
   void finish(const Slot& slot, std::uint16_t status) {
@@ -99,10 +100,9 @@ class RingWriter {
     constexpr std::uint64_t kNearBytes = 3 * kCellBytes;
     const std::byte* start = memory_.at(position);
     for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
-      __builtin_prefetch(start + offset, 1);
-    // Only to the second level, so that a large slot does not crowd the program out of the first.
+      prefetch_to_write(start + offset);
     for (std::uint64_t offset = kNearBytes; offset < size; offset += kCellBytes)
-      __builtin_prefetch(start + offset, 0, 2);
+      prefetch_nearer(start + offset);
   }
 
   [[gnu::cold]] bool wait_for_room(std::uint64_t end);

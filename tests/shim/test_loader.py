@@ -98,6 +98,15 @@ def test_exports_are_the_hooks_and_the_api():
     assert exported == hooks | api | others | {"InitializeInjectionNvtx2", "InitializeInjectionNvtxExtension"}
 
 
+def test_the_compiler_has_kept_the_prefetches():
+    """Without them all else passes, and a launch with 4 KB of parameters costs twice as much."""
+    functions = output_of("objdump", "--disassemble", "--demangle", LIBRARY).split("\n\n")
+    prefetching = [code.split("\n")[0] for code in functions if "\tprefetchw" in code]
+    # Where a prefetch ends up depends on how much the build inlines.
+    for callers in ("begin_launch", "report_tensor|report_memory"):
+        assert any(re.search(f"{callers}|prefetch_to_write", heading) for heading in prefetching), callers
+
+
 def test_needs_only_public_glibc():
     needed = set(re.findall(r"Shared library: \[(.*)\]", output_of("readelf", "-d", LIBRARY)))
     assert needed <= {"libc.so.6", "libdl.so.2", "libpthread.so.0", "libm.so.6", "ld-linux-x86-64.so.2"}
