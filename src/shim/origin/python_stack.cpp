@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #include "shim/loaded_objects.h"
 #include "shim/origin/python_layouts.h"
@@ -118,6 +119,20 @@ std::uint64_t identity_of(const PythonLayout& layout, Object code) {
   return identity;
 }
 
+// For the frames of one stack, whose code cannot be replaced meanwhile. A model's nested modules go through
+// the same few long functions again and again.
+class Identities {
+ public:
+  std::uint64_t of(const PythonLayout& layout, Object code) {
+    auto& [known, identity] = recent_[mix(0, reinterpret_cast<std::uintptr_t>(code)) >> 60];
+    if (std::exchange(known, code) != code) identity = identity_of(layout, code);
+    return identity;
+  }
+
+ private:
+  std::array<std::pair<Object, std::uint64_t>, 16> recent_{};
+};
+
 // Nothing for a frame that Python's own traceback leaves out, because its call has not begun.
 template <typename Memory>
 std::optional<std::int64_t> instruction_of(const PythonLayout& layout, Object frame, Object code,
@@ -200,8 +215,9 @@ PythonStack::PythonStack() : interpreter_(found_interpreter.load(std::memory_ord
     give_up("this build of Python " + interpreter_->version);
   }
   key_ = is_truncated_ ? 1 : 0;
+  Identities identities;
   for (const Frame& frame : std::span(frames_).first(count_))
-    key_ = mix(key_, mix(identity_of(interpreter_->layout, frame.code),
+    key_ = mix(key_, mix(identities.of(interpreter_->layout, frame.code),
                          static_cast<std::uint64_t>(frame.instruction)));
 }
 
