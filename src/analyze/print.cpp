@@ -1,5 +1,7 @@
 #include "analyze/print.h"
 
+#include <filesystem>
+#include <map>
 #include <mutex>
 
 #include "analyze/launch_text.h"
@@ -57,8 +59,43 @@ class Printer {
   Process first_;
 };
 
+// The calls that a `pending` record has announced, and whose `launch` has not been read. They are told
+// whenever the input pauses, so that a hung job shows where it hangs.
+class SlowCalls {
+ public:
+  void note(const log::ReadRecord& record) {
+    const bool opens = record.type == "pending";
+    if (!opens && (messages_.empty() || record.type != "launch")) return;
+    const Key key(log::text_or_empty(record.fields, "process"), find<std::uint64_t>(record.fields, "seq"));
+    if (!opens) {
+      messages_.erase(key);
+      return;
+    }
+    log::Text message;
+    write_launch(message << name_of_process(record.fields) << ", has not returned from ", record.fields);
+    messages_[key] = message.view();
+  }
+
+  template <typename Tell>
+  void tell_each(Tell tell) {
+    for (const auto& [key, message] : std::exchange(messages_, {})) tell(message);
+  }
+
+ private:
+  using Key = std::pair<std::string, std::optional<std::uint64_t>>;
+
+  std::map<Key, std::string> messages_;
+};
+
 void print_log(Printer& printer, const std::string& path) {
-  log::LogReader reader(path, flush_out);
+  SlowCalls slow_calls;
+  const auto catch_up = [&] {
+    flush_out();
+    slow_calls.tell_each([](const std::string& message) { log::say("{}", message); });
+  };
+  std::error_code unreadable;
+  const bool is_live = path == "-" || std::filesystem::is_fifo(path, unreadable);
+  log::LogReader reader(path, [&] { is_live ? catch_up() : flush_out(); });
   log::Text line;
   while (const std::optional<log::ReadRecord> record = reader.next()) {
     if (record->type == "blind_spot")
@@ -68,7 +105,9 @@ void print_log(Printer& printer, const std::string& path) {
     line.clear();
     printer.write(line, *record);
     if (line.size() > 0) write_out(line.view());
+    slow_calls.note(*record);
   }
+  catch_up();
 }
 
 }  // namespace
@@ -92,6 +131,7 @@ log::DescribeRecords live_printer() {
   return [printer = std::make_shared<Printer>()](std::string_view records) {
     simdjson::dom::parser parser;
     log::Text lines;
+    SlowCalls slow_calls;
     while (!records.empty()) {
       const std::string_view text = records.substr(0, records.find('\n'));
       records.remove_prefix(std::min(text.size() + 1, records.size()));
@@ -99,7 +139,9 @@ log::DescribeRecords live_printer() {
       if (parser.parse(text.data(), text.size()).get(record.fields) != simdjson::SUCCESS) continue;
       record.type = log::text_or_empty(record.fields, "type");
       printer->write(lines, record);
+      slow_calls.note(record);
     }
+    slow_calls.tell_each([&](const std::string& message) { lines << "kspy: " << message << '\n'; });
     return std::string(lines.view());
   };
 }

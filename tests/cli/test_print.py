@@ -11,7 +11,7 @@ from harness import KSPY, SCENARIOS, await_ready, parse, proceed, read_log, scri
 
 
 def shown(stderr):
-    return [line for line in stderr.splitlines() if "<<<" in line]
+    return [line for line in stderr.splitlines() if "<<<" in line and not line.startswith("kspy: ")]
 
 
 def test_time_op_ranges_and_caller(tracer):
@@ -47,9 +47,27 @@ def test_live_lines_are_those_of_kspy_print(either_way, name):
 def test_lines_come_while_the_program_runs(mock):
     running = mock.start(script("launch_tags(1); print('ready', flush=True); input()"), {"print": True})
     await_ready(running)
-    assert next(line for line in running.stderr if "<<<" in line) == "tagged<<<1, 1>>>(0)\n"
+    assert next(filter(shown, running.stderr)) == "tagged<<<1, 1>>>(0)\n"
     proceed(running)
     mock.finish(running)
+
+
+@pytest.mark.parametrize("reader", ["--print -o /dev/null", "pipe"])
+def test_a_hung_call_is_named_while_it_hangs(mock, reader):
+    command = '"$0" run "$@" | "$0" print -' if reader == "pipe" else f'"$0" run {reader} "$@"'
+    hanging = script("f = launch_tags(2); during_launch(wait_for_test); launch(f, 2)")
+    running = mock.popen(["sh", "-c", command, KSPY, *hanging])
+    said = next(line for line in running.stderr if "(2)" in line)
+    assert re.fullmatch(r"kspy: .*pid \d+, has not returned from tagged<<<1, 1>>>\(2\)\n", said)
+    run = mock.finish(running, stdin="\n")
+    assert shown(run.stdout + run.stderr)[-1] == "tagged<<<1, 1>>>(2)"
+
+
+def test_of_a_files_slow_calls_only_those_that_never_returned_are_named(tracer):
+    slow, hung = (launch(label, type="pending", seq=seq) for seq, label in enumerate(["slow", "hu\ng"]))
+    run = tracer.kspy("print", save(tracer.log, process([slow, launch("slow"), hung])))
+    assert run.stdout == "slow<<<4, 256>>>(...)\n"
+    assert run.stderr == "kspy: rank 0, node0, pid 10, has not returned from hu\\x0ag<<<4, 256>>>(...)\n"
 
 
 def test_records_still_go_to_stdout(mock):
