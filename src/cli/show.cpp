@@ -28,26 +28,26 @@ void add_views(CLI::App& parser, analyze::View& chosen) {
   add_view("--cubin", View::kCubin, "The cubin that holds it");
 }
 
-void show_build(const ShowArguments& given) {
+void show_build(const std::string& folder, const ShowArguments& given) {
   const auto& [view, architecture, image_number] = given.options;
   if (view == analyze::View::kPtx && !image_number) {
     std::optional<binary::KernelQuery> query;
     if (given.kernel) query.emplace(*given.kernel);
     const std::string name =
         architecture ? binary::Architecture{architecture->number, architecture->suffix}.name() : "";
-    analyze::show_build_ptx(given.from, given.subject, query, name);
+    analyze::show_build_ptx(folder, given.subject, query, name);
   } else if (view == analyze::View::kFlags && !image_number && !architecture && !given.kernel) {
-    analyze::show_build_flags(given.from, given.subject);
+    analyze::show_build_flags(folder, given.subject);
   } else {
-    throw std::invalid_argument(given.from +
+    throw std::invalid_argument(folder +
                                 " is a build folder, which takes --flags alone, or --ptx with --kernel and "
                                 "--arch. For the rest, name a file that it built");
   }
 }
 
 int show(const ShowArguments& given) {
-  if (analyze::is_build_folder(given.from)) {
-    show_build(given);
+  if (const auto folder = analyze::as_build_folder(given.from)) {
+    show_build(*folder, given);
     return 0;
   }
   if (given.kernel)

@@ -210,6 +210,9 @@ def test_a_generated_source_and_a_response_file_that_ninja_has_deleted(show, tmp
         ("nvcc -DVALUE=5 -arch=sm_90 -Xcompiler -MD,-MF,fill.d -Xptxas -v -lineinfo -cubin fill.cu", "sm_90"),
         ("nvcc -DVALUE=5 -arch=sm_90 fill.cu main.cpp other.o -o app 2>&1 > log && touch done", "sm_90"),
         ("cd deep && NVCC_APPEND_FLAGS=-DVALUE=5 nvcc -arch=sm_90 -c ../fill.cu 2> log; touch done", "sm_90"),
+        ("export NVCC_APPEND_FLAGS=-DVALUE=5; nvcc -arch=sm_90 -c fill.cu", "sm_90"),
+        ("nvcc --version && nvcc -M fill.cu > fill.d && nvcc -DVALUE=5 -arch=sm_90 -c fill.cu", "sm_90"),
+        ("nvcc -isystem /src/llama.cpp -DVALUE=5 -I /src/stb.c -arch=sm_90 -c fill.cu", "sm_90"),
         (["nvcc", "--options-file", "deep/outer.rsp", "fill.cu"], "sm_89"),
     ],
 )
@@ -222,6 +225,66 @@ def test_forms_of_command(show, listed, tmp_path, command, expected):
     assert "*out = VALUE" in run.stdout
     assert run.stderr.splitlines() == run.messages
     assemble(run.stdout, tmp_path)
+
+
+def test_options_files_are_read_as_nvcc_reads_them(show, listed):
+    def strings(ptx):
+        return [bytes(json.loads(f"[{codes}]")).rstrip(b"\0") for codes in re.findall(r"\] = \{(.*)\}", ptx)]
+
+    spellings = ["'5'", '"x y"', r"x\ y", r"\"x\"", r"\\\"x\\\"", r'"\\\"x y\\\""', r'"a\b"']
+    build = listed("nvcc -optf outer.rsp -c fill.cu")
+    write(build / "outer.rsp", "-optf inner.rsp")
+    write(build / "inner.rsp", "\n".join(f"-DV{n}={text}" for n, text in enumerate(spellings)))
+    texts = "".join(f"__device__ char v{n}[] = TEXT(V{n});\n" for n in range(len(spellings)))
+    write(build / "fill.cu", "#define QUOTED(x) #x\n#define TEXT(x) QUOTED(x)\n" + texts)
+    subprocess.run([NVCC, "-optf", "outer.rsp", "-ptx", "fill.cu"], cwd=build, check=True)
+    expected = [b"'5'", b"x y", b"x y", b"x", b'"x"', b'"x y"', b"ab"]
+    assert strings((build / "fill.ptx").read_text()) == expected
+    assert strings(show(build, "fill.cu", "--ptx").stdout) == expected
+
+
+def test_flags_follow_an_options_file_to_the_next(show, listed):
+    build = listed("nvcc -optf outer.rsp -c fill.cu")
+    write(build / "outer.rsp", "-O3 -optf inner.rsp,gone.rsp")
+    write(build / "inner.rsp", "-DVALUE=5 -optf outer.rsp")
+    assert show(build, "fill.cu", "--flags").stdout.splitlines()[1:] == [
+        "# outer.rsp holds: -O3 -optf inner.rsp,gone.rsp",
+        "# inner.rsp holds: -DVALUE=5 -optf outer.rsp",
+        "# gone.rsp does not exist now, so its options are unknown",
+    ]
+
+
+def test_native_is_not_taken_for_this_machines(show, listed):
+    build = listed("nvcc -DVALUE=5 -arch=native -c fill.cu")
+    run = show(build, "fill.cu", "--ptx")
+    assert f"machine that builds. Here nvcc takes {target(run.stdout)}," in run.stderr
+    assert target(show(build, "fill.cu", "--ptx", "--arch", "sm_89").stdout) == "sm_89"
+
+
+def test_a_source_that_is_also_compiled_as_cpp(show, listed):
+    commands = ["g++ -x c++ -c fill.cu -o cpu.o", "nvcc -DVALUE=5 -c fill.cu -o gpu.o"]
+    build = listed(*commands, "hipify fill.cu -o fill.hip")
+    assert re.findall("&& (.*)", show(build, "fill.cu", "--flags").stdout) == commands
+    assert entries(show(build, "fill.cu", "--ptx").stdout) == ["fill"]
+
+
+def test_targets_that_no_object_file_tells_apart(show, listed):
+    build = listed("nvcc -DVALUE=5 -c fill.cu", "nvcc -DVALUE=6 -c fill.cu")
+    assert "no object file tells apart" in show(build, "fill.cu", "--ptx", status=2).stderr
+
+
+def test_a_file_outside_the_build_is_not_taken_for_its_namesake(show, listed, tmp_path):
+    build = listed("nvcc -c fill.cu")
+    write(tmp_path / "fill.cu", SIMPLE)
+    assert "compiles no file named ./fill.cu" in show(build, "./fill.cu", "--flags", status=2).stderr
+    assert show(build, "./build/fill.cu", "--flags").stdout == f"cd {build} && nvcc -c fill.cu\n"
+
+
+def test_a_namesake_for_another_compiler_is_listed(show, tmp_path):
+    commands = {"cpu/add.cpp": "g++ -c cpu/add.cpp -o a.o", "gpu/add.cpp": "nvcc -x cu -c gpu/add.cpp -o b.o"}
+    database = [{"directory": "/src", "file": file, "command": line} for file, line in commands.items()]
+    build = write(tmp_path / "build/compile_commands.json", json.dumps(database)).parent
+    assert re.findall(r"/src/(\S+)", show(build, "add.cpp", "--flags", status=2).stderr) == list(commands)
 
 
 def test_all_major_is_what_nvcc_says_it_is(show, listed):
@@ -256,6 +319,8 @@ def test_sources_of_one_name_are_listed(show, tmp_path):
         ("clang++ -x cuda -c fill.cu", "is not compiled by nvcc"),
         ("nvcc $(touch made) -c fill.cu", "needs a shell"),
         ("nvcc -c 'fill.cu", "needs a shell"),
+        (". ./cuda.sh && nvcc -c fill.cu", "needs a shell"),
+        ("nvcc -optf /dev/stdin -c fill.cu", "stdin does not exist"),
         ("nvcc -optf gone.rsp -c fill.cu", "gone.rsp does not exist"),
         ("nvcc -optf loop.rsp -c fill.cu", "more than 64 options files"),
     ],
@@ -321,3 +386,12 @@ def test_an_interrupted_compilation_leaves_nothing(tracer, scratch, listed, tmp_
     process.send_signal(ending)
     assert "was ended by a signal" in tracer.finish(process, status=2).stderr
     assert list(scratch.iterdir()) == []
+
+
+def test_the_list_of_commands_stands_for_its_folder(tracer, listed):
+    build = listed("nvcc -DVALUE=41 -c fill.cu")
+    expected = tracer.kspy("show", build, "fill.cu", "--flags").stdout
+    assert "-DVALUE=41" in expected
+    assert tracer.kspy("show", build / "compile_commands.json", "fill.cu", "--flags").stdout == expected
+    tracer.folder = build
+    assert tracer.kspy("show", "compile_commands.json", "fill.cu", "--flags").stdout == expected

@@ -92,27 +92,42 @@ bool narrow(std::vector<Compilation>& compilations, Test passes) {
   return true;
 }
 
+// It is then no end of another path, though that has the same last parts.
+bool names_one_file(const fs::path& name) {
+  std::error_code missing;
+  return fs::exists(name, missing) && (name.is_absolute() || *name.begin() == "." || *name.begin() == "..");
+}
+
 std::vector<Compilation> named(std::vector<Compilation> all, const fs::path& name) {
-  const auto is_that_file = [&](const Compilation& each) {
+  // Sources come first, since a generated one is also the output of a step.
+  const auto keep = [&](auto fits) {
+    return narrow(all, [&](const Compilation& each) { return fits(each.source); }) ||
+           narrow(all, [&](const Compilation& each) { return fits(each.object); });
+  };
+  const auto is_that_file = [&](const fs::path& path) {
     std::error_code missing;
-    return fs::equivalent(each.source, name, missing) || fs::equivalent(each.object, name, missing);
+    return fs::equivalent(path, name, missing);
   };
   const std::string ending = ("/" / name).lexically_normal();
-  const auto ends_so = [&](const Compilation& each) {
-    return each.source.native().ends_with(ending) || each.object.native().ends_with(ending);
-  };
-  if (!narrow(all, is_that_file) && !narrow(all, ends_so)) return {};
-  // A generated source is also the output of a step.
-  narrow(all, [](const Compilation& each) { return runs_nvcc(each.command); });
+  const auto ends_so = [&](const fs::path& path) { return path.native().ends_with(ending); };
+  if (!keep(is_that_file) && (names_one_file(name) || !keep(ends_so))) return {};
+  // Ninja also lists the steps that copy or convert it.
+  narrow(all, [](const Compilation& each) {
+    return each.object.empty() || each.object.extension() == ".o" || runs_nvcc(each.command);
+  });
   return all;
 }
 
 }  // namespace
 
-bool has_build_files(const fs::path& folder) {
+std::optional<fs::path> as_build_folder(const fs::path& path) {
   std::error_code unreadable;
-  return std::ranges::any_of(std::array{kCompileCommands, kNinjaFile, kCmakeCache},
-                             [&](const char* name) { return fs::exists(folder / name, unreadable); });
+  for (const char* name : {kCompileCommands, kNinjaFile, kCmakeCache}) {
+    if (fs::exists(path / name, unreadable)) return path;
+    if (path.filename() == name && fs::exists(path, unreadable))
+      return path.has_parent_path() ? path.parent_path() : ".";
+  }
+  return std::nullopt;
 }
 
 std::vector<Compilation> find_compilations(const fs::path& build, const std::string& name) {

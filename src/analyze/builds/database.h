@@ -2,13 +2,14 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace kspy::analyze {
 
-// Whether it has one of the files that a build leaves, if only CMake's cache.
-bool has_build_files(const std::filesystem::path& folder);
+// For a compile_commands.json, a build.ninja or a CMakeCache.txt, or a folder that has one.
+std::optional<std::filesystem::path> as_build_folder(const std::filesystem::path& path);
 
 // Its paths are absolute.
 struct Compilation {

@@ -7,16 +7,16 @@
 #include <optional>
 #include <sstream>
 
-#include "binary/mapped_file.h"
+#include "analyze/builds/options_file.h"
 
 namespace kspy::analyze {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kMaxOptionsFiles = 64;
+constexpr std::size_t kMaxOptionsFiles = 64;
 
-enum class Role : std::uint8_t { kKept, kDropped, kArchitecture, kOptionsFile, kRelocatable };
+enum class Role : std::uint8_t { kKept, kDropped, kArchitecture, kOptionsFile, kRelocatable, kNoCode };
 
 struct KnownOption {
   std::string_view short_name;
@@ -34,6 +34,11 @@ constexpr auto kKnownOptions = std::to_array<KnownOption>({
     {"-dc", "--device-c", false, Role::kRelocatable},
     {"-dlto", "--dlink-time-opt", false, Role::kRelocatable},
     {"-lto", "--lto", false, Role::kRelocatable},
+    // A step may run nvcc for one of these before it compiles.
+    {"-M", "--generate-dependencies", false, Role::kNoCode},
+    {"-MM", "--generate-nonsystem-dependencies", false, Role::kNoCode},
+    {"-E", "--preprocess", false, Role::kNoCode},
+    {"-V", "--version", false, Role::kNoCode},
     // What to make.
     {"-c", "--compile", false, Role::kDropped},
     {"-dw", "--device-w", false, Role::kDropped},
@@ -61,7 +66,7 @@ constexpr auto kKnownOptions = std::to_array<KnownOption>({
     {"-objtemp", "--objdir-as-tempdir", false, Role::kDropped},
     {"-time", "--time", true, Role::kDropped},
     {"-fdevice-time-trace", "--fdevice-time-trace", true, Role::kDropped},
-    // Their values can look like nvcc's options, or like sources.
+    // Their values can look like nvcc's options, or like sources, as a folder named llama.cpp does.
     {"-Xcompiler", "--compiler-options", true, Role::kKept},
     {"-Xlinker", "--linker-options", true, Role::kKept},
     {"-Xptxas", "--ptxas-options", true, Role::kKept},
@@ -71,6 +76,9 @@ constexpr auto kKnownOptions = std::to_array<KnownOption>({
     {"-Xcicc", "--cicc-options", true, Role::kKept},
     {"-include", "--pre-include", true, Role::kKept},
     {"-D", "--define-macro", true, Role::kKept},
+    {"-I", "--include-path", true, Role::kKept},
+    {"-isystem", "--system-include", true, Role::kKept},
+    {"-L", "--library-path", true, Role::kKept},
 });
 
 struct Option {
@@ -107,19 +115,32 @@ struct NvccCall {
   ShellCommand command;  // From nvcc on, so without ccache or any other launcher.
 };
 
+bool is_nvcc(const std::string& word) {
+  return fs::path(word).filename() == "nvcc" && word.find('=') == std::string::npos;
+}
+
+bool is_assignment(const std::string& word) {
+  return !word.starts_with('-') && word.find('=') != std::string::npos;
+}
+
+bool makes_code(const Words& words) {
+  return std::ranges::count(parse_options(words), Role::kNoCode, &Option::role) == 0;
+}
+
 std::optional<NvccCall> find_nvcc(const std::string& line) {
-  const auto is_nvcc = [](const std::string& word) {
-    return fs::path(word).filename() == "nvcc" && word.find('=') == std::string::npos;
-  };
   NvccCall call;
   for (const auto& [words, needs_shell] : split_commands(line)) {
+    const auto nvcc = std::ranges::find_if(words, is_nvcc);
     if (words.size() == 2 && words[0] == "cd") {
       call.folder /= words[1];
       call.command.needs_shell |= needs_shell;
-    } else if (const auto nvcc = std::ranges::find_if(words, is_nvcc); nvcc != words.end()) {
-      std::copy_if(words.begin(), nvcc, std::back_inserter(call.variables), [](const std::string& word) {
-        return !word.starts_with('-') && word.find('=') != std::string::npos;
-      });
+    } else if (words[0] == "export") {
+      std::ranges::copy_if(words, std::back_inserter(call.variables), is_assignment);
+      call.command.needs_shell |= needs_shell;
+    } else if (words[0] == "." || words[0] == "source") {
+      call.command.needs_shell = true;
+    } else if (nvcc != words.end() && makes_code({nvcc, words.end()})) {
+      std::copy_if(words.begin(), nvcc, std::back_inserter(call.variables), is_assignment);
       call.command = {{nvcc, words.end()}, needs_shell || call.command.needs_shell};
       return call;
     }
@@ -138,15 +159,20 @@ std::vector<fs::path> files_named_by(const Option& option, const fs::path& folde
   return files;
 }
 
-Words with_options_files_read(const Words& words, const fs::path& folder, int& files_read) {
+void add_options_file(std::vector<fs::path>& files, const fs::path& file) {
+  if (files.size() == kMaxOptionsFiles) {
+    throw std::runtime_error(fmt::format("the command reads more than {} options files, such as {}",
+                                         kMaxOptionsFiles, file.native()));
+  }
+  files.push_back(file);
+}
+
+Words with_options_files_read(const Words& words, const fs::path& folder, std::vector<fs::path>& files_read) {
   Words all;
   for (const Option& option : parse_options(words)) {
     if (option.role != Role::kOptionsFile) append(all, option.words);
     for (const fs::path& file : files_named_by(option, folder)) {
-      if (++files_read > kMaxOptionsFiles) {
-        throw std::runtime_error(fmt::format("the command reads more than {} options files, such as {}",
-                                             kMaxOptionsFiles, file.native()));
-      }
+      add_options_file(files_read, file);
       append(all, with_options_files_read(read_options_file(file), folder, files_read));
     }
   }
@@ -168,17 +194,18 @@ bool runs_nvcc(const std::string& command) { return find_nvcc(command).has_value
 std::vector<fs::path> options_files(const Compilation& compilation) {
   const NvccCall call = find_nvcc(compilation.command).value_or(NvccCall());
   std::vector<fs::path> files;
-  for (const Option& option : parse_options(call.command.words))
-    std::ranges::move(files_named_by(option, folder_of(call, compilation)), std::back_inserter(files));
-  return files;
-}
-
-Words read_options_file(const fs::path& path) {
-  if (!fs::exists(path)) {
-    throw std::runtime_error("the options file " + path.native() +
-                             " does not exist. Ninja keeps one only under -d keeprsp");
+  const auto add_those_in = [&](const Words& words) {
+    for (const Option& option : parse_options(words)) {
+      for (const fs::path& file : files_named_by(option, folder_of(call, compilation))) {
+        if (std::ranges::count(files, file) == 0) add_options_file(files, file);
+      }
+    }
+  };
+  add_those_in(call.command.words);
+  for (std::size_t index = 0; index < files.size(); ++index) {  // NOLINT(modernize-loop-convert): it grows.
+    if (fs::is_regular_file(files[index])) add_those_in(read_options_file(files[index]));
   }
-  return split_words(binary::as_text(binary::MappedFile(path).bytes()));
+  return files;
 }
 
 NvccCommand::NvccCommand(const Compilation& compilation) {
@@ -191,7 +218,7 @@ NvccCommand::NvccCommand(const Compilation& compilation) {
   if (!fs::exists(source)) throw std::runtime_error("the build's source " + source + " does not exist");
   folder_ = folder_of(*call, compilation);
   variables_ = call->variables;
-  int files_read = 0;
+  std::vector<fs::path> files_read;
   sort_options(with_options_files_read(call->command.words, folder_, files_read), source);
 }
 
@@ -204,8 +231,13 @@ void NvccCommand::sort_options(const Words& words, const fs::path& source) {
   }
 }
 
-Subprocess NvccCommand::dry_run(const fs::path& scratch) const {
-  Words options = architectures_;
+bool NvccCommand::is_native() const {
+  return std::ranges::any_of(architectures_,
+                             [](const std::string& word) { return word.ends_with("native"); });
+}
+
+Subprocess NvccCommand::dry_run(const fs::path& scratch, const std::string& gpu) const {
+  Words options = is_native() && !gpu.empty() ? Words{"-arch=" + gpu} : architectures_;
   append(options, {"--dryrun", "-c"});
   return writing(scratch / "unwritten.o", options);
 }

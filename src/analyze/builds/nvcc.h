@@ -13,19 +13,20 @@ namespace kspy::analyze {
 
 bool runs_nvcc(const std::string& command);
 
-// The files that its nvcc command takes more options from. They need not exist.
+// The files that its nvcc command takes more options from, and those that these name. They need not exist.
 std::vector<std::filesystem::path> options_files(const Compilation& compilation);
-
-// Throws std::runtime_error.
-Words read_options_file(const std::filesystem::path& path);
 
 class NvccCommand {
  public:
   // Throws std::runtime_error if it runs no nvcc, or in a way that cannot be repeated.
   explicit NvccCommand(const Compilation& compilation);
 
-  // Lists the steps of the build's own compilation, and runs none.
-  Subprocess dry_run(const std::filesystem::path& scratch) const;
+  // Whether it compiles for the GPU of the machine that it runs on, which need not be this one.
+  bool is_native() const;
+
+  // Lists the steps of the build's own compilation, and runs none. If `gpu` is not empty, it is the
+  // architecture that `native` stands for.
+  Subprocess dry_run(const std::filesystem::path& scratch, const std::string& gpu) const;
 
   // Writes PTX with the source's lines in it. `options` choose one architecture.
   Subprocess for_ptx(const Words& options, const std::filesystem::path& output) const;

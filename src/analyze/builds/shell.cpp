@@ -8,6 +8,7 @@ namespace kspy::analyze {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r\n";
+constexpr std::string_view kOperators = "&|;<>";
 
 bool is_one_of(char c, std::string_view marks) { return marks.find(c) != std::string_view::npos; }
 
@@ -29,10 +30,10 @@ class Scanner {
     return true;
   }
 
-  // Up to a blank, or to one of the operators outside quotes.
-  std::string word(std::string_view operators) {
+  // Up to a blank, or to an operator outside quotes.
+  std::string word() {
     std::string word;
-    while (!rest_.empty() && !is_at(kBlanks) && !is_at(operators)) {
+    while (!rest_.empty() && !is_at(kBlanks) && !is_at(kOperators)) {
       if (take_if("'")) {
         while (is_inside("'")) word += take();
       } else if (take_if("\"")) {
@@ -83,7 +84,6 @@ std::string quote_word(const std::string& word) {
 }  // namespace
 
 std::vector<ShellCommand> split_commands(std::string_view line) {
-  constexpr std::string_view kOperators = "&|;<>";
   std::vector<ShellCommand> commands(1);
   for (Scanner scanner(line); scanner.skip_blanks();) {
     ShellCommand& command = commands.back();
@@ -92,9 +92,9 @@ std::vector<ShellCommand> split_commands(std::string_view line) {
     } else if (scanner.take_if("<>")) {
       scanner.take_if(">&");
       scanner.skip_blanks();
-      scanner.word(kOperators);
+      scanner.word();
     } else {
-      std::string word = scanner.word(kOperators);
+      std::string word = scanner.word();
       const bool is_descriptor = (word == "1" || word == "2") && scanner.is_at(">");
       if (!is_descriptor) command.words.push_back(std::move(word));
       command.needs_shell |= scanner.take_need_of_shell();
@@ -102,12 +102,6 @@ std::vector<ShellCommand> split_commands(std::string_view line) {
   }
   if (commands.back().words.empty()) commands.pop_back();
   return commands;
-}
-
-Words split_words(std::string_view text) {
-  Words words;
-  for (Scanner scanner(text); scanner.skip_blanks();) words.push_back(scanner.word(""));
-  return words;
 }
 
 std::string join_words(const Words& words) {

@@ -17,9 +17,6 @@ struct ShellCommand {
 // The commands that `&&`, `||`, `;` or `|` separate.
 std::vector<ShellCommand> split_commands(std::string_view line);
 
-// For a file of options, where only blanks, quotes and backslashes mean anything.
-Words split_words(std::string_view text);
-
 // Quotes only the words that need it.
 std::string join_words(const Words& words);
 

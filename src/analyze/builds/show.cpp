@@ -7,6 +7,7 @@
 
 #include "analyze/builds/architectures.h"
 #include "analyze/builds/nvcc.h"
+#include "analyze/builds/options_file.h"
 #include "analyze/output.h"
 #include "binary/mapped_file.h"
 #include "binary/ptx_module.h"
@@ -26,8 +27,8 @@ std::string in_folder(const fs::path& folder, const std::string& command) {
 // Ninja deletes a response file once it is used.
 std::string describe_options_file(const fs::path& file) {
   const std::string name = file.filename();
-  return fs::exists(file) ? fmt::format("# {} holds: {}", name, join_words(read_options_file(file)))
-                          : fmt::format("# {} does not exist now, so its options are unknown", name);
+  return fs::is_regular_file(file) ? fmt::format("# {} holds: {}", name, join_words(read_options_file(file)))
+                                   : fmt::format("# {} does not exist now, so its options are unknown", name);
 }
 
 // One way to make the source's PTX.
@@ -38,12 +39,17 @@ struct Rerun {
 };
 
 // Targets whose commands differ only in the files that they write count as one.
-std::vector<Rerun> distinct_reruns(const std::vector<Compilation>& compilations, const fs::path& scratch) {
+std::vector<Rerun> distinct_reruns(std::vector<Compilation> compilations, const fs::path& scratch,
+                                   const std::string& architecture) {
+  // Another target may compile it as C++.
+  const auto lacks_nvcc = [](const Compilation& each) { return !runs_nvcc(each.command); };
+  if (!std::ranges::all_of(compilations, lacks_nvcc)) std::erase_if(compilations, lacks_nvcc);
   std::vector<Rerun> reruns;
   for (const Compilation& compilation : compilations) {
     const NvccCommand nvcc(compilation);
     if (std::ranges::count(reruns, nvcc, &Rerun::nvcc) > 0) continue;
-    reruns.push_back({compilation, nvcc, BuildArchitectures(nvcc.dry_run(scratch).all_output())});
+    reruns.push_back(
+        {compilation, nvcc, BuildArchitectures(nvcc.dry_run(scratch, architecture).all_output())});
   }
   return reruns;
 }
@@ -61,6 +67,13 @@ Rerun choose_rerun(std::vector<Rerun> reruns, const fs::path& build, const std::
                                          fmt::join(built, ", "), architecture));
   }
   if (reruns.size() == 1) return reruns.front();
+  std::set<fs::path> distinct;
+  for (const Rerun& rerun : reruns) distinct.insert(rerun.compilation.object);
+  if (distinct.size() < reruns.size() || distinct.contains("")) {
+    throw std::runtime_error(
+        fmt::format("the build compiles {} in {} ways, which no object file tells apart. --flags shows them",
+                    source, reruns.size()));
+  }
   std::vector<std::string> objects(reruns.size());
   std::ranges::transform(reruns, objects.begin(), [&](const Rerun& rerun) {
     const fs::path inside = fs::proximate(rerun.compilation.object, build);
@@ -71,28 +84,36 @@ Rerun choose_rerun(std::vector<Rerun> reruns, const fs::path& build, const std::
                           objects);
 }
 
+void explain_choice(const NvccCommand& nvcc, const Words& architectures) {
+  const std::string names = fmt::to_string(fmt::join(architectures, ", "));
+  if (nvcc.is_native()) {
+    log::say(
+        "it compiles for the GPU of the machine that builds. Here nvcc takes {}, and --arch chooses another",
+        names);
+  } else if (architectures.size() > 1) {
+    log::say("it compiles for {}. This is the newest, and --arch chooses another", names);
+  }
+}
+
 // The scratch folder is gone before anything is printed, since a closed pipe would end kspy.
 std::string compile_to_ptx(const fs::path& build, const std::string& source,
                            const std::string& architecture) {
   const std::vector<Compilation> compilations = find_compilations(build, source);
   const ScratchFolder scratch;
   const auto [compilation, nvcc, architectures] =
-      choose_rerun(distinct_reruns(compilations, scratch.path()), build, architecture);
+      choose_rerun(distinct_reruns(compilations, scratch.path(), architecture), build, architecture);
   const std::string target = *architectures.ptx_for(architecture);
   const fs::path output = scratch.path() / "module.ptx";
   const Subprocess rerun = nvcc.for_ptx(architectures.options_for(target), output);
 
   log::say("the build runs: {}", in_folder(compilation.folder, compilation.command));
-  if (const Words names = architectures.names(); architecture.empty() && names.size() > 1)
-    log::say("it compiles for {}. This is the newest, and --arch chooses another", fmt::join(names, ", "));
+  if (architecture.empty()) explain_choice(nvcc, architectures.names());
   log::say("running: {}", join_words(rerun.arguments));
   rerun.output();  // Only ptxas's version. Warnings go to stderr.
   return std::string(binary::as_text(binary::MappedFile(output).bytes()));
 }
 
 }  // namespace
-
-bool is_build_folder(const fs::path& folder) { return has_build_files(folder); }
 
 void show_build_flags(const fs::path& folder, const std::string& source) {
   const std::vector<Compilation> compilations = find_compilations(folder, source);

@@ -5,12 +5,10 @@
 #include <optional>
 #include <string>
 
+#include "analyze/builds/database.h"
 #include "binary/kernel_query.h"
 
 namespace kspy::analyze {
-
-// Whether it has a compile_commands.json, a build.ninja or a CMakeCache.txt.
-bool is_build_folder(const std::filesystem::path& folder);
 
 // In both, `source` is a path or the end of one, of a source or of its object file. They write nothing to
 // the build folder, and throw binary::Ambiguity or std::runtime_error.
