@@ -158,6 +158,7 @@ struct Process {
   std::map<std::uint64_t, std::string> images;  // As the kernels' records name them.
   std::string memory_file;
   bool has_ended = false;
+  std::optional<std::uint64_t> event_count;
 };
 
 void take_record(const LogReader& log, const ReadRecord& record, Process& process) {
@@ -169,8 +170,7 @@ void take_record(const LogReader& log, const ReadRecord& record, Process& proces
   if (type == "step") capture.events.emplace_back(reader.step(fields));
   if (type == "obstacle") capture.obstacles.push_back(reader.text(fields, "message"));
   if (type == "capture_cut") capture.cut = reader.text(fields, "message");
-  if (type == "capture_end" && log.need<std::uint64_t>(fields, "count") != capture.events.size())
-    log.fail("the capture is damaged: lines are missing before this one, or have been added");
+  if (type == "capture_end") process.event_count = log.need<std::uint64_t>(fields, "count");
   if (type == "capture") {
     if (log.need<std::int64_t>(fields, "format") > kCaptureFormat)
       log.fail("the capture is of a newer format. Upgrade kspy");
@@ -194,14 +194,23 @@ Process& choose(std::map<std::string, Process, std::less<>>& processes, const st
                 const fs::path& folder) {
   std::erase_if(processes, [](const auto& each) { return each.second.memory_file.empty(); });
   if (processes.empty()) throw std::runtime_error(folder.string() + " holds no captured launch");
+  // A pid can be that of several: it outlasts an exec, and other machines have it too.
+  std::vector<Process*> fitting;
   std::vector<std::string> choices;
   for (auto& [id, process] : processes) {
     process.capture.process = id;
-    if (wanted.empty() ? processes.size() == 1 : wanted == id || wanted == process.pid) return process;
+    if (wanted.empty() || wanted == id || wanted == process.pid) fitting.push_back(&process);
     choices.push_back(fmt::format("{} (pid {})", id, process.pid));
   }
+  if (fitting.size() == 1) return *fitting.front();
   throw std::runtime_error(fmt::format("choose one of the processes in {} with --process: {}",
                                        folder.string(), fmt::join(choices, ", ")));
+}
+
+void check_count(const Process& process) {
+  const Capture& capture = process.capture;
+  if (process.event_count ? *process.event_count != capture.events.size() : capture.cut.empty())
+    throw std::runtime_error("the capture is damaged: lines are missing from its log, or have been added");
 }
 
 void check_references(Capture& capture) {
@@ -248,6 +257,7 @@ Capture Capture::read(const fs::path& folder, const std::string& process) {
   if (!chosen.has_ended && capture.cut.empty()) capture.cut = "its log has no end";
   capture.memory_file = file_within(folder, chosen.memory_file);
   for (const auto& [id, name] : chosen.images) capture.kernels[id].image = file_within(folder, name);
+  check_count(chosen);
   check_references(capture);
   return std::move(capture);
 }

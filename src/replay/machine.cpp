@@ -11,6 +11,11 @@ Machine::Machine(Driver& driver, const Capture& capture, binary::Bytes memory_fi
     : driver_(driver), memory_file_(memory_file) {
   capture.for_each<Capture::Launch>(
       [&](const Capture::Launch& launch) { load(launch, capture.kernels.at(launch.kernel_id)); });
+  for (const Capture::Event& event : capture.events) {
+    const auto* region = std::get_if<Capture::Region>(&event);
+    if (region != nullptr && !region->symbol.empty() && modules_.contains(region->module))
+      find_variable(*region);
+  }
 }
 
 void Machine::load(const Capture::Launch& launch, const Capture::Kernel& kernel) try {
@@ -21,6 +26,16 @@ void Machine::load(const Capture::Launch& launch, const Capture::Kernel& kernel)
 } catch (const DriverError& error) {
   throw std::runtime_error("cannot load " + kernel.symbol + " from " + kernel.image.string() + ": " +
                            error.what());
+}
+
+void Machine::find_variable(const Capture::Region& region) try {
+  std::size_t size = 0;
+  KSPY_CUDA(driver_, cuModuleGetGlobal)(&symbols_[{region.module, region.symbol}], &size,
+                                        modules_[region.module], region.symbol.c_str());
+  if (size != region.size)
+    throw std::runtime_error("the capture is damaged: " + region.symbol + " has another size in its cubin");
+} catch (const DriverError& error) {
+  throw std::runtime_error("cannot find the variable " + region.symbol + " in its cubin: " + error.what());
 }
 
 template <typename Use>
@@ -47,16 +62,11 @@ void Machine::add(const Capture::Region& region) {
   std::erase_if(variables_, [&](const auto& variable) {
     return region.overlaps({variable.first, variable.second.size});
   });
-  if (!region.symbol.empty() && !modules_.contains(region.module)) {
-    // Its module's only launch was refused, or cut off.
-    variables_[region.address] = {region.size, allocate(region.size)};
-  } else if (!region.symbol.empty()) {
-    Variable variable{};
-    KSPY_CUDA(driver_, cuModuleGetGlobal)(&variable.place, &variable.size, modules_[region.module],
-                                          region.symbol.c_str());
-    if (variable.size != region.size)
-      throw std::runtime_error("the capture is damaged: " + region.symbol + " has another size in its cubin");
-    variables_[region.address] = variable;
+  if (!region.symbol.empty()) {
+    // It has no module if that one's only launch was refused, or cut off.
+    const auto found = symbols_.find({region.module, region.symbol});
+    variables_[region.address] = {region.size,
+                                  found != symbols_.end() ? found->second : allocate(region.size)};
   }
   write({{region}});
 }

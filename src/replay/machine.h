@@ -14,7 +14,8 @@ using log::Capture;
 // The members throw DriverError.
 class Machine {
  public:
-  // Loads all the code, so that what the driver refuses is known before anything runs.
+  // Loads all the code and finds its variables, so that what the driver refuses is known before anything
+  // runs.
   Machine(Driver& driver, const Capture& capture, binary::Bytes memory_file);
 
   void add(const Capture::Region& region);
@@ -40,6 +41,7 @@ class Machine {
 
   CUdeviceptr allocate(std::uint64_t size);
   void load(const Capture::Launch& launch, const Capture::Kernel& kernel);
+  void find_variable(const Capture::Region& region);
   CUdeviceptr place_of(std::uint64_t address) const;
   // Calls `use(place, offset, size)` for each stretch that is contiguous now.
   template <typename Use>
@@ -50,8 +52,9 @@ class Machine {
   Driver& driver_;
   binary::Bytes memory_file_;
   std::map<std::uint64_t, CUmodule> modules_;
-  std::map<std::uint64_t, CUfunction> functions_;  // By kernel id.
-  std::map<std::uint64_t, Variable> variables_;
+  std::map<std::uint64_t, CUfunction> functions_;                         // By kernel id.
+  std::map<std::pair<std::uint64_t, std::string>, CUdeviceptr> symbols_;  // By module and name.
+  std::map<std::uint64_t, Variable> variables_;                           // By recorded address.
   std::array<Capture::Range, 2> saved_{};
   std::vector<CUevent> events_;
 };

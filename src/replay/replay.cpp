@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cstdio>
+#include <map>
 #include <set>
 
 #include "binary/mapped_file.h"
@@ -36,11 +37,14 @@ void require_intact(const Capture& capture, binary::Bytes memory) {
                               " does not have its hash. If you changed it on purpose, add --edited");
   };
   const log::Progress progress("checking the capture");
-  std::set<std::uint64_t> checked;
+  // Pieces that are alike share their bytes.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::string> hashes;
   capture.for_each_piece([&](const Capture::Piece& piece) {
     log::Progress::advance(1);
-    if (piece.at && checked.insert(*piece.at).second &&
-        log::content_hash(memory.subspan(*piece.at, piece.size)) != piece.hash)
+    if (!piece.at) return;
+    std::string& hash = hashes[{*piece.at, piece.size}];
+    if (hash.empty()) hash = log::content_hash(memory.subspan(*piece.at, piece.size));
+    if (hash != piece.hash)
       throw damage(fmt::format("the data at byte {} of {}", *piece.at, capture.memory_file.string()));
   });
   std::set<std::filesystem::path> images;
@@ -123,8 +127,13 @@ void run_events(const Capture& capture, std::uint32_t repeat, Machine& machine, 
   Verifier verifier(machine);
   for (const Capture::Event& event : capture.events) {
     log::Progress::advance(1);
-    if (const auto* region = std::get_if<Capture::Region>(&event)) machine.add(*region);
-    if (const auto* contents = std::get_if<Capture::Contents>(&event)) machine.write(contents->pieces);
+    if (const auto* region = std::get_if<Capture::Region>(&event)) {
+      machine.add(*region);
+      verifier.set_right(*region);
+    } else if (const auto* contents = std::get_if<Capture::Contents>(&event)) {
+      machine.write(contents->pieces);
+      verifier.set_right(contents->pieces);
+    }
     const auto* step = std::get_if<Capture::Step>(&event);
     if (step == nullptr) continue;
     try {

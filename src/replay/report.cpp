@@ -10,6 +10,7 @@
 #include "log/progress.h"
 #include "log/record.h"
 #include "log/text.h"
+#include "log/words.h"
 
 namespace kspy::replay {
 
@@ -75,6 +76,17 @@ void Report::add_times(const Capture::Launch& launch, std::vector<double> nanose
              nanoseconds.front() / 1000, nanoseconds.back() / 1000, log::printable(label_of(launch)));
 }
 
+std::string Report::outcome() const {
+  if (has_failed_) return "it failed";
+  if (steps_with(Verdict::kDiffers) + steps_with(Verdict::kVaries) > 0) {
+    return fmt::format("steps that differ: {}, that vary: {}, that cannot be verified because of those: {}",
+                       steps_with(Verdict::kDiffers), steps_with(Verdict::kVaries),
+                       steps_with(Verdict::kFollows));
+  }
+  return results_ > 0 ? fmt::format("all {} results match", results_)
+                      : "the capture holds no result to compare";
+}
+
 int Report::finish(const std::string& gpu_name) const {
   constexpr int kOnlyVaries = 3;
   const std::uint64_t differs = steps_with(Verdict::kDiffers);
@@ -91,14 +103,8 @@ int Report::finish(const std::string& gpu_name) const {
     fmt::print("{}", record.set("differs", differs).set("varies", varies).set("follows", follows).line());
     return status;
   }
-  const std::string outcome =
-      has_failed_ ? "it failed"
-      : status == 0
-          ? fmt::format("all {} results match", results_)
-          : fmt::format("steps that differ: {}, that vary: {}, that cannot be verified because of those: {}",
-                        differs, varies, follows);
-  fmt::print("replayed {} launches and {} copies or memsets on {}: {}\n", launches_, transfers_, gpu_name,
-             outcome);
+  fmt::print("replayed {} and {} on {}: {}\n", log::counted(launches_, "launch", "launches"),
+             log::counted(transfers_, "copy or memset", "copies or memsets"), gpu_name, outcome());
   return status;
 }
 

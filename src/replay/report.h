@@ -21,6 +21,7 @@ class Report {
  private:
   const std::string& label_of(const Capture::Launch& launch);
   void print_problem(const Capture::Step& step, std::string_view verdict, std::string_view explanation);
+  std::string outcome() const;
   std::uint64_t steps_with(Verdict verdict) const { return verdicts_[static_cast<std::size_t>(verdict)]; }
 
   const Capture& capture_;

@@ -17,8 +17,11 @@ bool Verifier::run_once(const Capture::Step& step) {
   return std::ranges::equal(hashes_, expected_, {}, {}, &Capture::Result::hash);
 }
 
+// Its results count too: a launch may update memory outside its buffers, and a hash spans the gaps between
+// the bytes that changed.
 bool Verifier::takes_wrong_data(const Capture::Step& step) const {
   std::vector<Capture::Range> taken = step.buffers;
+  taken.insert(taken.end(), expected_.begin(), expected_.end());
   for (const Capture::Operation& operation : step.operations) {
     const auto* transfer = std::get_if<Capture::Transfer>(&operation);
     if (transfer != nullptr && transfer->source) taken.push_back(transfer->extent(*transfer->source));
@@ -44,15 +47,30 @@ Verdict Verifier::judge(const Capture::Step& step) {
 Verdict Verifier::run(const Capture::Step& step) {
   expected_ = step.verified();
   machine_.save(expected_, Machine::kBefore);
+  for (const Capture::Operation& operation : step.operations) {
+    if (const auto* upload = std::get_if<Capture::Upload>(&operation)) set_right(upload->pieces);
+  }
   const Verdict verdict = judge(step);
+  for (const Capture::Result& result : expected_) set_right(result);
   for (std::size_t index = 0; index < expected_.size(); ++index) {
-    const Capture::Result& result = expected_[index];
-    std::erase_if(wrong_, [&](const Capture::Range& wrong) {
-      return result.address <= wrong.address && wrong.end() <= result.end();
-    });
-    if (hashes_[index] != result.hash) wrong_.push_back(result);
+    if (hashes_[index] != expected_[index].hash) wrong_.push_back(expected_[index]);
   }
   return verdict;
+}
+
+void Verifier::set_right(const std::vector<Capture::Piece>& pieces) {
+  for (const Capture::Piece& piece : pieces) set_right(piece);
+}
+
+void Verifier::set_right(const Capture::Range& range) {
+  std::vector<Capture::Range> left;
+  for (const Capture::Range& wrong : wrong_) {
+    if (wrong.address < range.address)
+      left.push_back({wrong.address, std::min(wrong.end(), range.address) - wrong.address});
+    const std::uint64_t above = std::max(wrong.address, range.end());
+    if (above < wrong.end()) left.push_back({above, wrong.end() - above});
+  }
+  wrong_ = std::move(left);
 }
 
 }  // namespace kspy::replay

@@ -19,6 +19,9 @@ class Verifier {
 
   // The machine is left with the state from before the step saved.
   Verdict run(const Capture::Step& step);
+  // It has been given what the recorded run had there, so no mismatch is left in it.
+  void set_right(const Capture::Range& range);
+  void set_right(const std::vector<Capture::Piece>& pieces);
 
  private:
   bool run_once(const Capture::Step& step);  // Says whether it matches.

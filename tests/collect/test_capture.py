@@ -218,7 +218,7 @@ def test_addresses_that_the_replay_itself_would_use(mock, is_random):
         pytest.skip("address randomisation cannot be turned off here")
     # All the addresses that libraries can get, but for those near the stack.
     region = {"type": "region", "process": read_log(mock.log)[0]["process"]}
-    edit(mock, setting("capture_end", "type", "other"))
+    edit(mock, lambda record: record["type"] == "capture_end" and record.update(count=record["count"] + 3))
     with mock.log.open("a") as log:
         for address in (0x7EFF << 32, 0x7F7F << 32, 0x7FFFF7F00000):
             print(json.dumps(region | {"address": hex(address), "size": 4096}), file=log)
@@ -247,6 +247,11 @@ def test_a_change_where_the_launch_had_made_none(driver):
     assert "launch 1, scale_and_count, gives another result" in replay(driver, status=1).stdout
 
 
+def test_a_run_with_no_result_claims_no_match(mock):
+    capture(mock, "launch(load(), 1)")
+    assert replay(mock).stdout.endswith(": the capture holds no result to compare\n")
+
+
 def test_a_graph_that_sets_a_variable(driver):
     source = """
         factor = variable(b"factor")
@@ -255,7 +260,7 @@ def test_a_graph_that_sets_a_variable(driver):
         call("cuGraphLaunch", instantiate(capture(stream, nodes)), stream)
         """
     capture(driver, source)
-    assert "1 launches and 1 copies" in replay(driver).stdout
+    assert "1 launch and 1 copy or memset on" in replay(driver).stdout
 
 
 def test_a_call_that_waits_for_another_threads_does_not_hang(mock):
@@ -278,6 +283,67 @@ def test_a_kernel_that_varies(driver):
     assert lines[0].startswith("launch 1, read_clock, varies") and lines[1].endswith(
         "differ: 0, that vary: 1, that cannot be verified because of those: 1"
     )
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        "upload(floats(1), b), upload(floats(2) * 1023, at(b, 4))",
+        # As work that was not selected does.
+        "ctypes.memmove(b, bytes(byte ^ 1 for byte in ctypes.string_at(b, 4096)), 4096)",
+    ],
+)
+def test_a_varying_result_that_was_overwritten_hides_no_later_mismatch(mock, overwrite):
+    def scale_one_less(record):
+        for operation in record.get("operations", []):
+            if operation.get("seq") == 1:
+                operation["hex"] = operation["hex"][:16] + "01000000"
+
+    capture(mock, f"launch(read_clock, b); {overwrite}; launch(scale, b, 2)")
+    edit(mock, scale_one_less)
+    *mismatches, _ = parse(replay(mock, "--json", status=1).stdout)
+    assert [(each["seq"], each["verdict"]) for each in mismatches] == [(0, "varies"), (1, "differs")]
+
+
+def test_rows_on_both_sides_of_a_varying_result_do_not_differ(mock):
+    capture(
+        mock, "launch(read_clock, at(b, 512)); call('cuMemsetD2D8_v2', b, size(1024), 7, size(4), size(2))"
+    )
+    summary = parse(replay(mock, "--json", status=3).stdout)[-1]
+    assert (summary["differs"], summary["varies"], summary["follows"]) == (0, 1, 1)
+
+
+def test_a_changed_upload_over_a_varying_result_differs(mock):
+    capture(mock, "launch(read_clock, b), upload(floats(5, 6), b)")
+    (memory,) = (mock.folder / "cap").glob("memory-*.bin")
+    memory.write_bytes(memory.read_bytes()[:-1] + b"\x41")
+    summary = parse(replay(mock, "--edited", "--json", status=1).stdout)[-1]
+    assert (summary["differs"], summary["varies"], summary["follows"]) == (1, 1, 0)
+
+
+def test_a_later_modules_variable_is_checked_before_anything_runs(mock):
+    def widen(record):
+        if record["type"] == "region" and record.get("module") == 2:
+            record["size"] = 8
+
+    second = (
+        'make("cuModuleGetFunction", make("cuModuleLoadData", image("captured.ptx")), b"scale_and_count")'
+    )
+    capture(mock, f"launch(scale, a, 4), launch({second}, a, 4)")
+    edit(mock, widen)
+    refused = replay(mock, "--repeat", "1", status=2)
+    assert "has another size in its cubin" in refused.stderr and refused.stdout == ""
+
+
+def test_a_piece_that_leads_to_another_pieces_bytes(mock):
+    def misplace(record):
+        for operation in record.get("operations", []):
+            for piece in operation.get("pieces", []):
+                piece["at"] = 0
+
+    capture(mock, "launch(scale, a, 4), upload(floats(5), b)")
+    edit(mock, misplace)
+    assert "the data at byte 0 of" in replay(mock, status=2).stderr
 
 
 def test_repeat_times_each_launch_from_the_same_state(driver):
@@ -324,10 +390,17 @@ def test_over_the_budget(mock):
 def test_several_processes(mock):
     run = capture(mock, "launch(scale, a, 4); os.wait() if os.fork() else launch(load(), 1)")
     pids = [each["pid"] for each in of_type(run.records, "capture")]
-    assert (
-        f"(pid {pids[1]})" in replay(mock, status=2).stderr
-        and "match" in replay(mock, "--process", pids[0]).stdout
+    assert f"(pid {pids[1]})" in replay(mock, status=2).stderr and all(
+        "1 launch " in replay(mock, "--process", pid).stdout for pid in pids
     )
+
+
+def test_a_pid_that_two_processes_have_chooses_neither(mock):
+    run = capture(mock, "launch(scale, a, 4); os.wait() if os.fork() else launch(load(), 1)")
+    edit(mock, setting("capture", "pid", 7))
+    assert replay(mock, "--process", 7, status=2).stderr.count("(pid 7)") == 2
+    for each in of_type(run.records, "capture"):
+        assert "1 launch " in replay(mock, "--process", each["process"]).stdout
 
 
 def setting(kind, key, value):
@@ -344,6 +417,7 @@ def setting(kind, key, value):
         (setting("capture", "file", "/dev/zero"), "outside its folder"),
         (setting("kernel", "cubin", "code/none"), "code/none is missing"),
         (setting("step", "type", "other"), "lines are missing"),
+        (setting("capture_end", "type", "other"), "lines are missing"),
         (
             setting("contents", "pieces", [{"address": "0x1000", "size": 9}]),
             "at 0x1000 that it does not hold",
