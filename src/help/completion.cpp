@@ -40,30 +40,42 @@ _kspy_program() {
   fi
 }
 
+# bash also splits at the likes of = and ::. This joins what no blank parts, up to the word being completed.
+_kspy_words() {
+  local line=$COMP_LINE index
+  for ((index = 0; index <= COMP_CWORD; index++)); do
+    if ((index == 0)) || [[ $line == [[:space:]]* ]]; then starts[++last]=$index; fi
+    words[last]+=${COMP_WORDS[index]}
+    line=${line#*"${COMP_WORDS[index]}"}
+  done
+}
+
 _kspy() {
   local word=$2 options="" rest=:nothing positionals=() index position=0 awaited='' before
+  local words=() starts=() last=-1 redirection='^[0-9&]*[<>]+([^(]|$)'
   local -A values=()
   COMPREPLY=()
-  if ((COMP_CWORD == 1)); then
+  _kspy_words
+  if ((last == 1)); then
     _kspy_describe ''
     _kspy_offer "$options" "$word"
     return
   fi
-  _kspy_describe "${COMP_WORDS[1]}"
-  for ((index = 2; index < COMP_CWORD; index++)); do
-    before=${COMP_WORDS[index]}
-    # bash splits words at these, as in --seq=3:9.
-    if [[ $before == [=:] ]]; then
-      [[ $awaited || $COMP_LINE == *"$before ${COMP_WORDS[index + 1]}"* ]] || awaited=:nothing
-    elif [[ $awaited ]]; then
+  _kspy_describe "${words[1]-}"
+  for ((index = 2; index < last; index++)); do
+    before=${words[index]}
+    if [[ $awaited ]]; then
       awaited=''
+    elif [[ $before =~ $redirection ]]; then
+      [[ ${BASH_REMATCH[1]} ]] || awaited=:files
     elif [[ $before == -- ]]; then
       options=''
     elif [[ $options && $before == -?* ]]; then
-      [[ $before == --* ]] || before=-${before: -1}
+      # In a run of letters, such as -fo, the first that takes a value takes the rest or the next word.
+      while [[ $before == -[!-]?* && ! ${values[${before:0:2}]-} ]]; do before=-${before:2}; done
       awaited=${values[$before]-}
     elif [[ ${positionals[position]-} == :program ]]; then
-      _kspy_program "$index"
+      _kspy_program "${starts[index]}"
       return
     else
       ((++position))
@@ -71,10 +83,14 @@ _kspy() {
   done
   if [[ $awaited ]]; then
     _kspy_offer "$awaited" "$word"
+  elif [[ ${words[last]} =~ $redirection ]]; then
+    _kspy_offer :files "$word"
+  elif [[ $options && ${words[last]} == --*=* ]]; then
+    _kspy_offer "${values[${words[last]%%=*}]-:nothing}" "$word"
   elif [[ $options && $word == -* ]]; then
     _kspy_offer "$options" "$word"
   elif [[ ${positionals[position]-} == :program ]]; then
-    _kspy_program "$COMP_CWORD"
+    _kspy_program "${starts[last]}"
   else
     _kspy_offer "${positionals[position]-$rest}" "$word"
   fi
