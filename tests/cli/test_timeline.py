@@ -9,18 +9,22 @@ from harness import TESTS, script
 
 pytest.importorskip("perfetto", reason="the perfetto package, which defines the format, is missing")
 
+from perfetto_importer import PROGRAM, import_slices
 from perfetto_model import read_packets, read_slices
 
 EPOCH_NS = EPOCH_US * 1000
 EXPORT = ["export", "--format", "perfetto"]
 
 
-def export(tracer, *arguments):
-    return read_slices(tracer.kspy(*EXPORT, *arguments, text=False).stdout)
+@pytest.fixture(params=[read_slices, import_slices], ids=["model", "trace_processor"])
+def export(request):
+    if request.param is import_slices and not PROGRAM:
+        pytest.skip("TEST_TRACE_PROCESSOR names no trace processor of Perfetto's")
+    return lambda tracer, *arguments: request.param(tracer.kspy(*EXPORT, *arguments, text=False).stdout)
 
 
 @pytest.fixture
-def slices(tracer):
+def slices(tracer, export):
     return lambda records, *options: export(tracer, *options, save(tracer.log, process(records)))
 
 
@@ -113,7 +117,7 @@ def test_ranges_and_ops_span_their_kernels(slices):
     )
 
 
-def test_without_times_no_kernel_gets_a_length(mock):
+def test_without_times_no_kernel_gets_a_length(mock, export):
     launches = mock.trace(script("launch_tags(3)")).launches
     found = export(mock, mock.log)
     assert [(each.start, each.end) for each in of(found, "submitted")] == [
@@ -124,7 +128,7 @@ def test_without_times_no_kernel_gets_a_length(mock):
     assert b"--time" in mock.kspy(*EXPORT, mock.log, text=False).stderr and not of(found, "kernel")
 
 
-def test_a_failed_launch_reaches_no_stream(tracer):
+def test_a_failed_launch_reaches_no_stream(tracer, export):
     found = export(tracer, TESTS / "data/format1.jsonl")
     assert [(each.category, each.details["status"]) for each in found] == [
         ("launch", "cudaErrorInsufficientDriver")
@@ -144,7 +148,7 @@ def test_marks_copies_and_blind_spots(slices):
     ]
 
 
-def test_machines_with_one_pid_stay_apart_even_if_a_log_is_cut(tracer):
+def test_machines_with_one_pid_stay_apart_even_if_a_log_is_cut(tracer, export):
     step = [timed("k", 5, 5, ranges=["step"], device=1)]
     logs = [save(tracer.folder / str(n), process(step, rank=n, host=f"node{n}")[:-1]) for n in range(2)]
     assert [(run.process[:13], run.track) for run in of(export(tracer, *logs), "kernel")] == [
@@ -153,7 +157,7 @@ def test_machines_with_one_pid_stay_apart_even_if_a_log_is_cut(tracer):
     ]
 
 
-def test_seq_and_process(tracer):
+def test_seq_and_process(tracer, export):
     save(tracer.log, process([launch(name) for name in "abc"]) + process([launch("d")] * 3, pid=20))
     assert {each.name for each in export(tracer, "--seq", "1:2", "--process", 10, tracer.log)} == {"b"}
     assert "no process has" in tracer.kspy(*EXPORT, "--process", 30, tracer.log, status=2).stderr
