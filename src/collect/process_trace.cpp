@@ -260,7 +260,8 @@ Outcome ProcessTrace::finish(std::optional<Ending> ending) {
           driver_failure_,
           {findings.nonfinite, findings.fault},
           origins_.has_seen_operators(),
-          origins_.range_names()};
+          origins_.range_names(),
+          !ending || ending == Ending::kDamaged};
 }
 
 }  // namespace kspy::collect

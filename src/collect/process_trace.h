@@ -31,6 +31,7 @@ struct Outcome {
   std::vector<std::string> findings;
   bool has_operators = false;
   std::set<std::string> range_names;
+  bool is_cut_short = false;  // The process may have run on untraced.
 };
 
 class ProcessTrace final : public wire::EventHandler {

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shlex
 import signal
 import struct
 import subprocess
@@ -22,6 +23,7 @@ from harness import (
     wait_until,
 )
 
+READER_GONE = "kspy: the reader of stdout has gone. Tracing ends here, and the program runs on"
 DEATHS = {
     "sys.exit(3)": 3,
     "os._exit(4)": 4,
@@ -140,8 +142,51 @@ def test_a_closed_pipe_ends_only_the_tracing(mock):
     run = mock.untraced(
         ["bash", "-c", pipeline, KSPY, *script("launch_tags(100_000); sys.exit(6)")], status=6
     )
-    (message,) = run.messages
-    assert "reader of stdout has gone" in message and len(parse(run.stdout)) == 1
+    # On a busy machine, `head` can be late enough to count as a slow reader first.
+    assert [message for message in run.messages if "slowing" not in message] == [READER_GONE]
+    assert len(parse(run.stdout)) == 1
+
+
+def await_message(process, text):
+    assert any(text in line for line in process.stderr)
+
+
+def test_no_other_reason_is_given_when_the_reader_left_before_a_launch(either_way):
+    reader, writer = os.pipe()
+    os.close(reader)
+    # Launches that kspy is still there to see would count as lost, which is another case.
+    source = "start(); sys.stdin.readline(); time.sleep(0.1); launch_tags(3)"
+    process = either_way.start(script(source), {"output": "-"}, stdout=writer)
+    os.close(writer)
+    await_message(process, READER_GONE)
+    proceed(process)
+    assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_no_other_reason_is_given_when_a_process_came_after_the_reader_left(mock):
+    idle, busy = shlex.join(script("start(); sys.stdin.readline()")), shlex.join(script("launch_tags(3)"))
+    process = mock.start(["sh", "-c", f"{idle}; read _; {busy}"], {"output": None})
+    opening = parse(process.stdout.readline() + process.stdout.readline())
+    assert [record["type"] for record in opening] == ["process", "driver"]
+    process.stdout.close()
+    proceed(process)
+    await_message(process, READER_GONE)
+    proceed(process)
+    assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_no_other_reason_is_given_when_the_ring_was_spoilt_before_a_launch(mock):
+    source = """
+        start()
+        ring = next(line for line in open("/proc/self/maps") if "kspy-ring" in line)
+        ctypes.memset(int(ring.split("-")[0], 16), 0x7F, 8)
+        sys.stdin.readline()
+        launch_tags(3)
+        """
+    process = mock.start(script(source))
+    await_message(process, "has overwritten kspy's memory")
+    proceed(process)
+    assert (process.stderr.read(), process.wait()) == ("", 0)
 
 
 def test_a_slow_reader_slows_the_program_and_loses_nothing(mock):

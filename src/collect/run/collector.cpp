@@ -108,6 +108,7 @@ void Collector::trace(Client& client, wire::Fd socket, pid_t peer, const wire::H
   std::shared_ptr<log::Sink> sink =
       sinks_.sink_for(process, is_supervised() || !options_.force ? std::nullopt : forced_job_began(peer));
   if (sink->state() == log::SinkState::kBroken) {
+    (std::lock_guard(mutex_), report_.add_gap());
     wire::send_hello(socket.get(), {});
     return;
   }
@@ -127,7 +128,7 @@ void Collector::trace(Client& client, wire::Fd socket, pid_t peer, const wire::H
   report_.add(outcome);
 } catch (const std::exception& error) {
   log::say("cannot trace process {}: {}. It runs on untraced", peer, error.what());
-  (std::lock_guard(mutex_), report_.add_refusal());
+  (std::lock_guard(mutex_), report_.add_gap());
   if (socket) wire::send_hello(socket.get(), {});
 }
 

@@ -75,6 +75,7 @@ std::vector<std::string> most_launched(const LabelCounts& labels) {
 
 void Report::add(const Outcome& outcome) {
   ++processes_;
+  if (outcome.is_cut_short) add_gap();
   Counts& counts = total_.counts;
   counts.recorded += outcome.counts.recorded;
   counts.filtered += outcome.counts.filtered;
@@ -132,6 +133,9 @@ void Report::say_summary(const TraceOptions& options, const std::vector<std::str
 void Report::say(const TraceOptions& options, const std::string& program,
                  const std::vector<std::string>& sinks) const {
   const Counts& counts = total_.counts;
+  // What kspy did not see cannot be said not to have happened.
+  const bool has_seen_all = !has_gap_ && counts.lost == 0;
+  if (counts.recorded == 0 && !has_seen_all) return;
   if (options.is_debugged()) {
     if (counts.recorded == 0 && counts.filtered > 0)
       log::say("there was no stop: --kernel and --skip left out all {}",
@@ -141,8 +145,7 @@ void Report::say(const TraceOptions& options, const std::string& program,
     return;
   }
   if (counts.recorded == 0) {
-    if (counts.lost == 0 && !has_refused_)
-      log::say("no launches were recorded: {}", why_nothing(options, program));
+    log::say("no launches were recorded: {}", why_nothing(options, program));
     return;
   }
   if (counts.first_failure == "cudaErrorInsufficientDriver" || counts.first_failure == "cudaErrorNoDevice") {
@@ -152,7 +155,8 @@ void Report::say(const TraceOptions& options, const std::string& program,
         counted(counts.failed, "launch", "launches"), counts.first_failure);
   }
   if (!program.empty() && options.output != "-" && isatty(STDERR_FILENO) != 0) say_summary(options, sinks);
-  if (options.ops && !total_.has_operators) log::say("--ops saw no operator of PyTorch's launch a kernel");
+  if (options.ops && !total_.has_operators && has_seen_all)
+    log::say("--ops saw no operator of PyTorch's launch a kernel");
   for (const std::string& finding : total_.findings) {
     if (!finding.empty()) log::say("{}", finding);
   }

@@ -13,8 +13,8 @@ class Report {
  public:
   void add(const Outcome& outcome);
 
-  // A process that could not be traced has had a message of its own.
-  void add_refusal() { has_refused_ = true; }
+  // A process ran untraced, wholly or from some point on. That has had a message of its own.
+  void add_gap() { has_gap_ = true; }
   bool has_processes() const { return processes_ > 0; }
 
   // `program` is the path that `kspy run` started, or empty under a bare preload.
@@ -26,7 +26,7 @@ class Report {
   void say_summary(const TraceOptions& options, const std::vector<std::string>& sinks) const;
 
   std::uint64_t processes_ = 0;
-  bool has_refused_ = false;
+  bool has_gap_ = false;
   Outcome total_;
 };
 
