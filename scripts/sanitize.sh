@@ -12,8 +12,10 @@ build-asan/tests/unit_tests --gtest_brief=1 --gtest_filter='-Libraries/*'
 # A report from a collector in the background would otherwise go unseen.
 reports=$(mktemp -d)
 trap 'rm -r "$reports"' EXIT
-ASAN_OPTIONS=log_path=$reports/report UBSAN_OPTIONS=log_path=$reports/report KSPY_TEST_PREFIX=$root/build-asan \
-  "$deps/venv/bin/python" -m pytest -n "$(nproc)" -m 'not gpu'
+# Following __tls_get_addr, LeakSanitizer can misread a loaded library's thread-local block and crash:
+# https://github.com/google/sanitizers/issues/1322
+ASAN_OPTIONS=log_path=$reports/report:intercept_tls_get_addr=0 UBSAN_OPTIONS=log_path=$reports/report \
+  KSPY_TEST_PREFIX=$root/build-asan "$deps/venv/bin/python" -m pytest -n "$(nproc)" -m 'not gpu'
 if grep -r '' "$reports"; then exit 1; fi
 
 build build-tsan "${options[@]}" -DKSPY_SANITIZE=thread -- ring_tests

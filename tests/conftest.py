@@ -1,4 +1,5 @@
 import functools
+import signal
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,13 @@ import pytest
 pytest.register_assert_rewrite("harness", "known_values")
 
 from harness import KSPY, NVCC, PROGRAMS, Tracer  # noqa: E402
+
+
+def pytest_configure():
+    # After nohup or `&` these come ignored. Programs would inherit that, but not a handler.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @functools.cache

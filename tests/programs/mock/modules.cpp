@@ -3,6 +3,7 @@
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "binary/extent.h"
 #include "binary/image.h"
@@ -21,8 +22,14 @@ namespace {
 struct Pool {
   std::mutex mutex;
   std::vector<Function*> free;
+  std::set<Module*> loaded;  // A context owns its modules, so one that is never unloaded is no leak.
 };
 Pool& pool = *new Pool();
+
+Module* add_module(std::string image) {
+  const std::lock_guard lock(pool.mutex);
+  return *pool.loaded.insert(new Module{std::move(image), nullptr, {}}).first;
+}
 
 Result load(Module** module, const void* image) {
   if (std::memcmp(image, &kspy::binary::kWrapperMagic, 4) == 0) {
@@ -36,7 +43,7 @@ Result load(Module** module, const void* image) {
   };
   // Unlike the real driver, it accepts damage: kspy must survive an image that only the driver understands.
   const std::uint64_t size = kspy::binary::image_extent(read, 1 << 24).value_or(0);
-  *module = new Module{std::string(static_cast<const char*>(image), size), nullptr, {}};
+  *module = add_module(std::string(static_cast<const char*>(image), size));
   return 0;
 }
 
@@ -102,7 +109,7 @@ Result cuLibraryLoadData(Module** library, const void* image) { return load(libr
 
 Result cuModuleLoad(Module** module, const char* path) {
   std::ifstream file(path);
-  *module = new Module{std::string(std::istreambuf_iterator<char>(file), {}), nullptr, {}};
+  *module = add_module(std::string(std::istreambuf_iterator<char>(file), {}));
   return 0;
 }
 Result cuLibraryLoadFromFile(Module** library, const char* path) { return cuModuleLoad(library, path); }
@@ -110,13 +117,14 @@ Result cuLibraryLoadFromFile(Module** library, const char* path) { return cuModu
 Result cuModuleUnload(Module* module) {
   const std::lock_guard lock(pool.mutex);
   for (const auto& [name, function] : module->functions) pool.free.push_back(function);
+  pool.loaded.erase(module);
   delete module;
   return 0;
 }
 Result cuLibraryUnload(Module* library) { return cuModuleUnload(library); }
 
 Result cuLibraryGetModule(Module** module, Module* library) {
-  if (library->as_module == nullptr) library->as_module = new Module{library->image, nullptr, {}};
+  if (library->as_module == nullptr) library->as_module = add_module(library->image);
   *module = library->as_module;
   return 0;
 }
