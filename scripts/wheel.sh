@@ -54,7 +54,7 @@ set_up_toolchain() {
   mkdir "$toolchain/licenses"
   for name in "${conda_carried[@]}"; do
     unpacked=$(jq -r --arg name "$name" 'select(.name == $name).extracted_package_dir' "$toolchain"/conda-meta/*.json)
-    cp -r "$unpacked/info/licenses" "$toolchain/licenses/$name"
+    cp -R "$unpacked/info/licenses" "$toolchain/licenses/$name"
   done
   mkdir "$toolchain/licenses/gcc"
   cp "$toolchain/share/licenses/gcc/RUNTIME.LIBRARY.EXCEPTION" /usr/share/common-licenses/GPL-3 "$toolchain/licenses/gcc"
@@ -62,7 +62,7 @@ set_up_toolchain() {
   cp "$toolchain/share/doc/pcre2/LICENCE.md" "$toolchain/licenses/pcre2"
   build_debian_sources
   # Debian's demangler, as in any other build. It uses nothing recent of glibc.
-  cp -r /usr/include/libiberty "$toolchain/include"
+  cp -R /usr/include/libiberty "$toolchain/include"
   cp /usr/lib/x86_64-linux-gnu/libiberty.a "$toolchain/lib"
   cp /usr/share/doc/libiberty-dev/copyright "$toolchain/licenses/libiberty.txt"
   echo "$wanted" >"$stamp"
@@ -79,7 +79,7 @@ rm -rf "$work" "$root"/dist/kspy-*
 mkdir -p "$work/source"
 "$python" -m build --no-isolation --sdist --outdir "$root/dist" "$root" >&2
 tar -xf "$root"/dist/kspy-*.tar.gz -C "$work/source" --strip-components=1
-cp -r "$toolchain/licenses" "$work/source/third-party"
+cp -R "$toolchain/licenses" "$work/source/third-party"
 
 # libkspy.so keeps its symbols, for backtraces and the benchmarks.
 CXXFLAGS="-include $work/source/scripts/old_glibc.h" CMAKE_BUILD_PARALLEL_LEVEL=$(nproc) \
