@@ -130,6 +130,13 @@ struct Capture {
   }
 
   template <typename Visit>
+  void for_each_region(Visit visit) const {
+    for (const Event& event : events) {
+      if (const auto* region = std::get_if<Region>(&event)) visit(*region);
+    }
+  }
+
+  template <typename Visit>
   void for_each_piece(Visit visit) const {
     for (const Event& event : events) {
       if (const auto* contents = std::get_if<Contents>(&event))

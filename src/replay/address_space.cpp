@@ -90,10 +90,9 @@ std::vector<Range> covering(std::vector<Range> ranges, std::uint64_t block) {
 
 AddressSpace::AddressSpace(const log::Capture& capture) {
   std::vector<Range> regions;
-  for (const log::Capture::Event& event : capture.events) {
-    const auto* region = std::get_if<log::Capture::Region>(&event);
-    if (region != nullptr && region->symbol.empty() && region->size > 0) regions.push_back(*region);
-  }
+  capture.for_each_region([&](const log::Capture::Region& region) {
+    if (region.symbol.empty() && region.size > 0) regions.push_back(region);
+  });
   reserved_ = covering(regions, kReservedBlock);
   used_ = covering(regions, kMappedBlock);
   use_ordinary_stacks();

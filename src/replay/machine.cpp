@@ -11,11 +11,9 @@ Machine::Machine(Driver& driver, const Capture& capture, binary::Bytes memory_fi
     : driver_(driver), memory_file_(memory_file) {
   capture.for_each<Capture::Launch>(
       [&](const Capture::Launch& launch) { load(launch, capture.kernels.at(launch.kernel_id)); });
-  for (const Capture::Event& event : capture.events) {
-    const auto* region = std::get_if<Capture::Region>(&event);
-    if (region != nullptr && !region->symbol.empty() && modules_.contains(region->module))
-      find_variable(*region);
-  }
+  capture.for_each_region([&](const Capture::Region& region) {
+    if (!region.symbol.empty() && modules_.contains(region.module)) find_variable(region);
+  });
 }
 
 void Machine::load(const Capture::Launch& launch, const Capture::Kernel& kernel) try {

@@ -58,9 +58,7 @@ void require_intact(const Capture& capture, binary::Bytes memory) {
 // Anything else would be written to, or read from, memory that is not the replay's.
 void require_within_regions(const Capture& capture) {
   std::vector<Capture::Range> regions;
-  for (const Capture::Event& event : capture.events) {
-    if (const auto* region = std::get_if<Capture::Region>(&event)) regions.push_back(*region);
-  }
+  capture.for_each_region([&](const Capture::Region& region) { regions.push_back(region); });
   regions = covering(std::move(regions), 1);
   const auto require = [&](const Capture::Range& range) {
     const auto above = std::ranges::upper_bound(regions, range.address, {}, &Capture::Range::address);

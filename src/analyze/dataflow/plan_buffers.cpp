@@ -27,10 +27,8 @@ PlanBuffers::PlanBuffers(const Dataflow& flow, const log::Capture& capture) {
       merge({use.buffer.address, use.buffer.size, nullptr, use.buffer}, 0);
   }
   // Regions that touch may be one array, mapped in parts.
-  for (const log::Capture::Event& event : capture.events) {
-    if (const auto* region = std::get_if<log::Capture::Region>(&event))
-      merge({region->address, region->size}, 1);
-  }
+  capture.for_each_region(
+      [&](const log::Capture::Region& region) { merge({region.address, region.size}, 1); });
 }
 
 void PlanBuffers::add_region(const log::Capture::Region& region, bool is_variable) {
