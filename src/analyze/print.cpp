@@ -1,6 +1,6 @@
 #include "analyze/print.h"
 
-#include <filesystem>
+#include <chrono>
 #include <map>
 #include <mutex>
 
@@ -59,43 +59,57 @@ class Printer {
   Process first_;
 };
 
-// The calls that a `pending` record has announced, and whose `launch` has not been read. They are told
-// whenever the input pauses, so that a hung job shows where it hangs.
+// The calls that a `pending` record has announced, and whose `launch` has not been read.
 class SlowCalls {
  public:
   void note(const log::ReadRecord& record) {
     const bool opens = record.type == "pending";
-    if (!opens && (messages_.empty() || record.type != "launch")) return;
+    if (!opens && (calls_.empty() || record.type != "launch")) return;
     const Key key(log::text_or_empty(record.fields, "process"), find<std::uint64_t>(record.fields, "seq"));
     if (!opens) {
-      messages_.erase(key);
+      calls_.erase(key);
       return;
     }
     log::Text message;
     write_launch(message << name_of_process(record.fields) << ", has not returned from ", record.fields);
-    messages_[key] = message.view();
+    calls_[key] = {std::string(message.view()), std::chrono::steady_clock::now() + kPatience};
+  }
+
+  // So that a hung job shows where it hangs, though its log has not ended.
+  void say_overdue(const log::LogReader& reader) {
+    std::erase_if(calls_, [&](const auto& entry) {
+      const bool is_overdue = reader.stays_idle_until(entry.second.due);
+      if (is_overdue) log::say("{}", entry.second.message);
+      return is_overdue;
+    });
   }
 
   template <typename Tell>
   void tell_each(Tell tell) {
-    for (const auto& [key, message] : std::exchange(messages_, {})) tell(message);
+    for (const auto& [key, call] : std::exchange(calls_, {})) tell(call.message);
   }
 
  private:
   using Key = std::pair<std::string, std::optional<std::uint64_t>>;
 
-  std::map<Key, std::string> messages_;
+  struct Call {
+    std::string message;
+    std::chrono::steady_clock::time_point due;
+  };
+
+  // A pipe also runs dry when whatever copies a finished log into it falls behind.
+  static constexpr std::chrono::seconds kPatience{1};
+
+  std::map<Key, Call> calls_;
 };
 
 void print_log(Printer& printer, const std::string& path) {
   SlowCalls slow_calls;
-  const auto catch_up = [&] {
+  // No call is open while `reader` is being made, so nothing uses it too early.
+  log::LogReader reader(path, [&] {
     flush_out();
-    slow_calls.tell_each([](const std::string& message) { log::say("{}", message); });
-  };
-  std::error_code unreadable;
-  const bool is_live = path == "-" || std::filesystem::is_fifo(path, unreadable);
-  log::LogReader reader(path, [&] { is_live ? catch_up() : flush_out(); });
+    slow_calls.say_overdue(reader);
+  });
   log::Text line;
   while (const std::optional<log::ReadRecord> record = reader.next()) {
     if (record->type == "blind_spot")
@@ -107,7 +121,8 @@ void print_log(Printer& printer, const std::string& path) {
     if (line.size() > 0) write_out(line.view());
     slow_calls.note(*record);
   }
-  catch_up();
+  flush_out();
+  slow_calls.tell_each([](const std::string& message) { log::say("{}", message); });
 }
 
 }  // namespace

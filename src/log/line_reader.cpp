@@ -1,6 +1,7 @@
 #include "log/line_reader.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -64,6 +65,16 @@ LineReader::~LineReader() { close(fd_); }
 
 bool LineReader::is_being_written() const {
   return flock(fd_, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
+bool LineReader::stays_idle_until(std::chrono::steady_clock::time_point deadline) const {
+  const auto milliseconds_left = [&] {
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+    return std::max(0, static_cast<int>(left.count()));
+  };
+  pollfd input{fd_, POLLIN, 0};
+  return TEMP_FAILURE_RETRY(poll(&input, 1, milliseconds_left())) == 0;
 }
 
 std::size_t LineReader::read_raw(char* destination, std::size_t size) {

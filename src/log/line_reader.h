@@ -1,6 +1,7 @@
 // The lines of a plain or zstd-compressed file, or of stdin, in memory that does not grow with it.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -41,6 +42,9 @@ class LineReader {
   bool lacked_newline() const { return lacked_newline_; }
   bool ended_inside_frame() const { return inside_frame_; }
   bool is_being_written() const;
+
+  // Waits until `deadline` for more input, or for its end. A file is never idle.
+  bool stays_idle_until(std::chrono::steady_clock::time_point deadline) const;
 
  private:
   std::size_t read_raw(char* destination, std::size_t size);

@@ -31,6 +31,10 @@ class LogReader {
   // Valid until the next call. At the end it says on stderr if the log is incomplete.
   std::optional<ReadRecord> next();
 
+  bool stays_idle_until(std::chrono::steady_clock::time_point deadline) const {
+    return lines_.stays_idle_until(deadline);
+  }
+
   // A field of the last record that a command cannot do without.
   template <typename T>
   T need(JsonObject record, std::string_view key) const {

@@ -70,6 +70,13 @@ def test_of_a_files_slow_calls_only_those_that_never_returned_are_named(tracer):
     assert run.stderr == "kspy: rank 0, node0, pid 10, has not returned from hu\\x0ag<<<4, 256>>>(...)\n"
 
 
+@pytest.mark.parametrize("command", ['"$0" print - <"$1"', 'cat "$1" | "$0" print -'])
+def test_a_call_whose_return_is_in_the_next_read_is_not_named(tracer, command):
+    calls = [record for seq in range(5000) for record in (launch(type="pending", seq=seq), launch())]
+    run = tracer.untraced(["sh", "-c", command, KSPY, save(tracer.log, process(calls))])
+    assert (len(shown(run.stdout)), run.stderr) == (5000, "")
+
+
 def test_records_still_go_to_stdout(mock):
     run = mock.kspy("run", "--print", "--count", 2, *script("launch_tags(5)"))
     assert tags(parse(run.stdout)) == [0, 1] and len(shown(run.stderr)) == 2
