@@ -19,7 +19,7 @@ bool Verifier::run_once(const Capture::Step& step) {
 
 // Its results count too: a launch may update memory outside its buffers, and a hash spans the gaps between
 // the bytes that changed.
-bool Verifier::takes_wrong_data(const Capture::Step& step) const {
+bool Verifier::takes_wrong_data(const Capture::Step& step) {
   std::vector<Capture::Range> taken = step.buffers;
   taken.insert(taken.end(), expected_.begin(), expected_.end());
   for (const Capture::Operation& operation : step.operations) {
@@ -27,7 +27,7 @@ bool Verifier::takes_wrong_data(const Capture::Step& step) const {
     if (transfer != nullptr && transfer->source) taken.push_back(transfer->extent(*transfer->source));
   }
   return std::ranges::any_of(taken, [this](const Capture::Range& range) {
-    return std::ranges::any_of(wrong_, [&](const Capture::Range& wrong) { return wrong.overlaps(range); });
+    return !wrong_.overlapping(range.address, range.end()).empty();
   });
 }
 
@@ -53,7 +53,8 @@ Verdict Verifier::run(const Capture::Step& step) {
   const Verdict verdict = judge(step);
   for (const Capture::Result& result : expected_) set_right(result);
   for (std::size_t index = 0; index < expected_.size(); ++index) {
-    if (hashes_[index] != expected_[index].hash) wrong_.push_back(expected_[index]);
+    const Capture::Result& result = expected_[index];
+    if (hashes_[index] != result.hash) wrong_.assign(result.address, result.end(), true);
   }
   return verdict;
 }
@@ -62,15 +63,6 @@ void Verifier::set_right(const std::vector<Capture::Piece>& pieces) {
   for (const Capture::Piece& piece : pieces) set_right(piece);
 }
 
-void Verifier::set_right(const Capture::Range& range) {
-  std::vector<Capture::Range> left;
-  for (const Capture::Range& wrong : wrong_) {
-    if (wrong.address < range.address)
-      left.push_back({wrong.address, std::min(wrong.end(), range.address) - wrong.address});
-    const std::uint64_t above = std::max(wrong.address, range.end());
-    if (above < wrong.end()) left.push_back({above, wrong.end() - above});
-  }
-  wrong_ = std::move(left);
-}
+void Verifier::set_right(const Capture::Range& range) { wrong_.erase(range.address, range.end()); }
 
 }  // namespace kspy::replay

@@ -1,6 +1,7 @@
 // Runs steps, and judges their results.
 #pragma once
 
+#include "log/range_map.h"
 #include "replay/machine.h"
 
 namespace kspy::replay {
@@ -26,12 +27,12 @@ class Verifier {
  private:
   bool run_once(const Capture::Step& step);  // Says whether it matches.
   Verdict judge(const Capture::Step& step);
-  bool takes_wrong_data(const Capture::Step& step) const;
+  bool takes_wrong_data(const Capture::Step& step);
 
   Machine& machine_;
   std::vector<Capture::Result> expected_;  // Of the step at hand.
   std::vector<std::string> hashes_;        // Of its last run.
-  std::vector<Capture::Range> wrong_;
+  log::RangeMap<bool> wrong_;
 };
 
 }  // namespace kspy::replay

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "analyze/dataflow/ranges.h"
+#include "log/range_map.h"
 
 namespace kspy::analyze {
 namespace {
@@ -36,7 +36,7 @@ struct Contents {
 };
 
 struct BufferState {
-  RangeMap<Contents> contents;
+  log::RangeMap<Contents> contents;
   std::string hash;
   std::size_t intact_at = 0;  // The latest node at which `contents` was shown to hold.
 };
@@ -254,7 +254,7 @@ class Tracer {
     const bool is_placed = std::ranges::any_of(
         node().changes, [&](const Change& change) { return pointer_behind(change) == &use; });
     if (use.length == 0 && (is_seen || is_placed)) return;
-    RangeMap<Contents>& contents = state_of(use.buffer).contents;
+    log::RangeMap<Contents>& contents = state_of(use.buffer).contents;
     std::uint64_t end = end_of(use);
     // It stops at what may be a neighbour: in a tensor, a slice that has yet to be read.
     for (const auto& [begin, entry] : contents.overlapping(use.address + 1, use.length == 0 ? end : 0)) {

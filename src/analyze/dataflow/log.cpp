@@ -4,11 +4,11 @@
 #include <unordered_map>
 
 #include "analyze/dataflow/dataflow.h"
-#include "analyze/dataflow/ranges.h"
 #include "analyze/launch_text.h"
 #include "log/diagnostics.h"
 #include "log/log_reader.h"
 #include "log/many_logs.h"
+#include "log/range_map.h"
 
 namespace kspy::analyze {
 namespace {
@@ -117,7 +117,7 @@ class ProcessReader {
   }
 
   void read_kernel(JsonObject kernel) {
-    RangeMap<Access>& known = kernels_[number(kernel, "id")];
+    log::RangeMap<Access>& known = kernels_[number(kernel, "id")];
     for (const auto& kind :
          {std::pair("read_only", Access::kRead), std::pair("write_only", Access::kWrite)}) {
       for_each_object(kernel, kind.first, [&](JsonObject stretch) {
@@ -127,7 +127,7 @@ class ProcessReader {
     }
   }
 
-  void read_argument(JsonObject entry, RangeMap<Access>& known, bool has_signature, Node& node) const {
+  void read_argument(JsonObject entry, log::RangeMap<Access>& known, bool has_signature, Node& node) const {
     for_each_object(entry, "fields",
                     [&](JsonObject field) { read_argument(field, known, has_signature, node); });
     std::optional<Use> use = read_pointer(entry, Access::kWritable);
@@ -167,7 +167,7 @@ class ProcessReader {
     node.kernel_id = find<std::uint64_t>(launch, "kernel_id");
     node.has_failed = find<std::string_view>(launch, "status").value_or("ok") != "ok";
     node.has_arguments = find<array>(launch, "args").has_value();
-    RangeMap<Access>& known = kernels_[node.kernel_id.value_or(0)];
+    log::RangeMap<Access>& known = kernels_[node.kernel_id.value_or(0)];
     const bool has_signature = text_or_empty(launch, "demangled") != text_or_empty(launch, "mangled");
     for_each_object(launch, "args",
                     [&](JsonObject entry) { read_argument(entry, known, has_signature, node); });
@@ -206,7 +206,7 @@ class ProcessReader {
   }
 
   const log::LogReader* reader_ = nullptr;
-  std::unordered_map<std::uint64_t, RangeMap<Access>> kernels_;
+  std::unordered_map<std::uint64_t, log::RangeMap<Access>> kernels_;
 };
 
 }  // namespace

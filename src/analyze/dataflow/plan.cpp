@@ -133,7 +133,7 @@ class Plan {
   // A capture begins at its first launch. The uploads just before that, a model's weights, are in its
   // starting state.
   void add_uploads_before(std::size_t first) {
-    RangeMap<bool> overwritten;
+    log::RangeMap<bool> overwritten;
     std::deque<std::pair<std::size_t, std::vector<Capture::Piece>>> uploads;
     for (std::size_t index = first; index-- > 0;) {
       const Dataflow::Node& node = flow_.nodes[index];
@@ -281,7 +281,7 @@ class Plan {
   std::map<std::uint64_t, std::string> module_images_;
   std::map<std::uint64_t, std::deque<std::size_t>> launches_;   // The nodes still to be met, by seq.
   std::map<std::uint64_t, std::deque<std::size_t>> transfers_;  // Likewise, by destination.
-  RangeMap<bool> regions_;
+  log::RangeMap<bool> regions_;
   std::size_t next_node_ = 0;
   bool has_begun_ = false;
   std::string steps_;

@@ -6,7 +6,7 @@
 #include <map>
 #include <ranges>
 
-namespace kspy::analyze {
+namespace kspy::log {
 
 // The ranges never overlap: a new one takes its bytes from those that were there.
 template <typename Value>
@@ -49,4 +49,4 @@ class RangeMap {
   std::map<std::uint64_t, Entry> entries_;
 };
 
-}  // namespace kspy::analyze
+}  // namespace kspy::log
