@@ -164,7 +164,7 @@ def dataflow(page):
     drawn = {} if shutil.which("dot") else {"dot -Tsvg": "cat"}
     page.run("dot", fill={"[FILTERS] LOG...": "--seq 4: mlp"} | drawn)
     page.shell("cat flow.svg", "32x128 @ 128x10", "to host")
-    page.run("plan", fill={"[--process ID] LOG...": "mlp"})
+    page.run("plan", fill={"[--rank N] [--process ID] LOG...": "mlp"})
     model = "import runpy\nmodel = runpy.run_path('tests/gpu/workloads/torch_mlp.py')['model']\n"
     page.write("names.py", model + page.block("python"))
     page.shell(

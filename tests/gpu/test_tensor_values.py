@@ -33,7 +33,8 @@ cases = {
     "sliced": (big[2:5, 10:15], lambda a: a * 2),
     "broadcast": (x[1].expand(4, 5), lambda a: a * 2),
     "no dimensions": (x[1, 2], torch.neg),
-    "pool": (pool[:: 1 << 27], torch.neg),
+    # ATen would split a span of over 2 GiB between two kernels.
+    "pool": (pool[: 6 << 26 : 1 << 26], torch.neg),
     "sum": (x, lambda a: a.sum(1)),
     "softmax": (x, lambda a: a.softmax(-1)),
     "layer norm": (x, lambda a: F.layer_norm(a, (5,))),
