@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "analyze/operation.h"
 #include "analyze/tensor_text.h"
 #include "base/messages.h"
 
@@ -26,17 +27,17 @@ void add_mentions(std::vector<Mention>& mentions, const std::vector<record::Argu
   }
 }
 
-void add_mentions(std::vector<Mention>& mentions, const std::vector<record::NamedValue>& values) {
-  for (const record::NamedValue& each : values) {
-    if (each.tensor) mentions.push_back({each.tensor->name});
-    if (each.members) add_mentions(mentions, *each.members);
-  }
+void add_mentions(std::vector<Mention>& mentions, const record::NamedValue& value) {
+  if (value.tensor) mentions.push_back({value.tensor->name});
+  if (!value.members) return;
+  for (const record::NamedValue& each : *value.members) add_mentions(mentions, each);
 }
 
 std::vector<Mention> mentions_of(const record::Launch& launch) {
   std::vector<Mention> mentions;
   if (launch.args) add_mentions(mentions, *launch.args);
-  if (launch.op_args) add_mentions(mentions, *launch.op_args);
+  for (const record::NamedValue* each : unseen_operands(launch, launch.args ? &*launch.args : nullptr))
+    add_mentions(mentions, *each);
   if (launch.gemm) {
     for (const auto& [role, operand] : operands_of(*launch.gemm))
       mentions.push_back({operand->name, id_of(operand->buffer)});
@@ -110,6 +111,7 @@ bool LogFilter::any_matches(const std::vector<Query>& queries, const auto& match
 }
 
 bool LogFilter::has_kernel(const record::Launch& launch) {
+  if (launch.op && !unmatched_.empty()) labels_by_op_[std::string(*launch.op)].add(launch.label);
   kernel_key_.assign(launch.label).append(1, '\0').append(launch.mangled);
   if (const auto known = kernels_.find(kernel_key_); known != kernels_.end()) return known->second;
   labels_.add(launch.label);
@@ -182,12 +184,19 @@ void LogFilter::explain_names() const {
   const auto among = [](const record::SeenNames& names, std::string_view if_none) {
     return [&names, if_none](const auto& query) { return closest_or(names, query.text(), if_none); };
   };
-  explain("--kernel", queries_.kernels, among(labels_, "None has a name"));
-  explain("--exclude", queries_.excluded, among(labels_, "None has a name"));
+  const auto own_hint = [&](const auto& query) { return hint_for(query); };
+  explain("--kernel", queries_.kernels, own_hint);
+  explain("--exclude", queries_.excluded, own_hint);
   explain("--range", queries_.ranges, among(ranges_, "None is inside an NVTX range"));
-  explain("--layer", queries_.layers,
-          among(layers_, "None has a layer. kspy run --tensors records PyTorch's"));
-  explain("--tensor", queries_.tensors, [&](const auto& query) { return hint_for(query); });
+  explain("--layer", queries_.layers, among(layers_, fmt::format("None has a layer. {}", kHowToGetLayers)));
+  explain("--tensor", queries_.tensors, own_hint);
+}
+
+// An operator leads the lines of `kspy print`, so it is easily taken for the kernel.
+std::string LogFilter::hint_for(const binary::KernelQuery& query) const {
+  const auto op = labels_by_op_.find(query.text());
+  if (op == labels_by_op_.end()) return closest_or(labels_, query.text(), "None has a name");
+  return "That is an operator. Among its kernels: " + op->second.closest_to("");
 }
 
 std::string LogFilter::hint_for(const record::TensorQuery& query) const {

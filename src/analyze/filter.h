@@ -1,12 +1,16 @@
 // The filters that print, summary and export share.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "record/queries.h"
 #include "record/reader.h"
 
 namespace kspy::analyze {
+
+inline constexpr std::string_view kHowToGetLayers =
+    "kspy run --tensors records those of a PyTorch model, unless the whole model is compiled";
 
 struct LogQueries : record::LaunchQueries {
   std::vector<record::TensorQuery> tensors;
@@ -55,6 +59,7 @@ class LogFilter {
 
   void explain_ranks() const;
   void explain_names() const;
+  std::string hint_for(const binary::KernelQuery& query) const;
   std::string hint_for(const record::TensorQuery& query) const;
 
   const LogQueries& queries_;
@@ -67,6 +72,7 @@ class LogFilter {
   std::set<std::uint32_t> ranks_;
   Bounds seqs_, buffer_ids_;
   record::SeenNames labels_, ranges_, layers_, tensors_;
+  std::map<std::string, record::SeenNames, std::less<>> labels_by_op_;
 };
 
 }  // namespace kspy::analyze

@@ -11,9 +11,9 @@ namespace {
 using record::Argument;
 using record::NamedValue;
 
-// An optimizer's kernel has hundreds of tensors. Of an array of more than kLongArray, kArrayHead are shown.
-constexpr std::size_t kLongArray = 8;
-constexpr std::size_t kArrayHead = 3;
+// An optimizer's kernel has hundreds of tensors. A launch's arrays are cut if they have more pointers than
+// this.
+constexpr std::ptrdiff_t kMaxPointersInArrays = 8;
 
 // ATen's structs that say only how threads find their elements or their random numbers.
 constexpr auto kPlumbingTypes = std::to_array<std::string_view>(
@@ -24,6 +24,10 @@ constexpr auto kPlainRoles =
 // Options of an operator or of Triton that the tensors or the launch's shape show already.
 constexpr auto kEvidentOptions = std::to_array<std::string_view>(
     {"device", "layout", "memory_format", "pin_memory", "num_ctas", "num_warps"});
+// ATen's flags that are true by default, so that a reader would take a missing one for true.
+constexpr auto kUsuallyTrue = std::to_array<std::string_view>(
+    {"center", "compute_uv", "compute_v", "count_include_pad", "full_matrices", "include_self", "largest",
+     "left", "pivot", "some", "sorted", "unbiased", "upper"});
 
 bool is_one_of(std::string_view name, std::span<const std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -37,10 +41,8 @@ struct Leaf {
   // It is a word of a struct that is not decoded, so it may be stale, or a copy of another.
   bool is_scanned() const { return parent != nullptr && parent->hex && self->inferred; }
 
-  bool is_in_tail_of_array() const {
-    return parent != nullptr && !parent->hex && self->name.empty() && parent->members->size() > kLongArray &&
-           std::cmp_greater_equal(self - parent->members->data(), kArrayHead);
-  }
+  bool is_in_array() const { return parent != nullptr && !parent->hex && self->name.empty(); }
+  std::ptrdiff_t index() const { return self - parent->members->data(); }
 
   bool is_in_functor() const {
     return parent != nullptr &&
@@ -126,6 +128,11 @@ bool is_neutral_factor(std::string_view name, std::string_view text) {
   return text == "1" && (name == "alpha" || name == "beta");
 }
 
+// For an operator's argument or a Triton kernel's constant.
+bool goes_without_saying(std::string_view name, std::string_view text) {
+  return text == "None" || is_one_of(name, kEvidentOptions) || (name == "enable_fp_fusion" && text == "true");
+}
+
 bool is_integer(const Argument& scalar) {
   const auto has_word = [&](std::string_view word) {
     return scalar.type.find(word) != std::string_view::npos;
@@ -156,10 +163,10 @@ class OperationBuilder {
     operation_.is_operator = launch_.op_args && !launch_.op.value_or("").empty();
     operation_.has_gemm = has_matrices(launch_.gemm.get());
     if (operation_.has_gemm) add_gemm(*launch_.gemm);
+    choose_indices();
     add_pointers();
     if (operation_.is_operator) {
-      add_python_number();
-      add_operator_arguments();
+      add_operator_arguments(unseen_operands(launch_, arguments));
     } else if (!operation_.has_gemm) {
       add_kernel_scalars();
     }
@@ -213,13 +220,22 @@ class OperationBuilder {
     });
   }
 
+  // An optimizer's arrays run side by side, so one index shows a weight with its gradient and its state.
+  void choose_indices() {
+    if (std::ranges::count_if(leaves_.pointers, &Leaf::is_in_array) <= kMaxPointersInArrays) return;
+    for (const Leaf& each : leaves_.pointers) {
+      if (each.is_in_array() && is_wanted(*each.self)) shown_indices_.insert(each.index());
+    }
+    if (shown_indices_.empty()) shown_indices_.insert(0);
+  }
+
   // Lists the pointers whose access passes `test`.
   void list_pointers(std::vector<std::string>& list, const auto& test) const {
     std::size_t left_out = 0;
     for (const Leaf& each : leaves_.pointers) {
       const Argument& pointer = *each.self;
       if (!test(pointer.access)) continue;
-      if (each.is_in_tail_of_array() && !is_wanted(pointer)) {
+      if (!shown_indices_.empty() && each.is_in_array() && !shown_indices_.contains(each.index())) {
         ++left_out;
         continue;
       }
@@ -250,31 +266,12 @@ class OperationBuilder {
     list_pointers(tells_apart ? operation_.used : operation_.given, is_unknown);
   }
 
-  // In `x * 0.5` the number reaches the operator as a tensor with no dimensions, and only the kernel's
-  // functor has its value. For `x / 2` the kernel multiplies too, so its 0.5 is not the operator's.
-  void add_python_number() {
-    const auto number = std::ranges::find_if(
-        launch_.op_args->rbegin(), launch_.op_args->rend(),
-        [](const auto& each) { return each.tensor && each.tensor->shape && each.tensor->shape->empty(); });
-    if (number == launch_.op_args->rend()) return;
-    const std::string kernel = "aten::" + std::string(launch_.label.substr(0, launch_.label.find('<')));
-    const bool is_operators = plain_name(*launch_.op) == kernel;
-    for (const Leaf& each : leaves_.scalars) {
-      const std::string_view name = plain_name(each.self->name);
-      const std::string text = argument_scalar_text(*each.self);
-      if (!each.is_in_functor() || is_neutral_factor(name, text)) continue;
-      if (!is_operators) operation_.of_kernel.push_back(with_role(name, text));
-      if (is_operators && name != "alpha") operation_.given.push_back(with_role(number->name, text));
-    }
-  }
-
-  void add_operator_arguments() {
-    const bool has_pointers = operation_.has_gemm || !leaves_.pointers.empty();
+  void add_operator_arguments(const std::vector<const NamedValue*>& unseen) {
     for (const NamedValue& each : *launch_.op_args) {
-      if (has_pointers && holds_tensors(each)) continue;
+      if (holds_tensors(each) && std::ranges::count(unseen, &each) == 0) continue;
       const std::string text = value_text(each);
-      if (text != "None" && text != "false" && text != "[]" && !is_neutral_factor(each.name, text) &&
-          !is_one_of(each.name, kEvidentOptions))
+      const bool is_off = text == "[]" || (text == "false" && !is_one_of(each.name, kUsuallyTrue));
+      if (!is_off && !is_neutral_factor(each.name, text) && !goes_without_saying(each.name, text))
         operation_.given.push_back(with_role(each.name, text));
     }
   }
@@ -299,7 +296,7 @@ class OperationBuilder {
   void add_constants(std::vector<std::string>& list) const {
     for (const NamedValue& each : context_.constants) {
       const std::string text = value_text(each);
-      if (text != "None" && !is_evident_stride(each.name) && !is_one_of(each.name, kEvidentOptions))
+      if (!goes_without_saying(each.name, text) && !is_evident_stride(each.name))
         list.push_back(with_role(each.name, text));
     }
   }
@@ -308,6 +305,7 @@ class OperationBuilder {
   const LineContext& context_;
   Leaves leaves_;
   bool has_shapes_ = false;
+  std::set<std::ptrdiff_t> shown_indices_;  // Of each array. Empty if none is cut.
   Operation operation_;
 };
 
@@ -326,6 +324,21 @@ std::string Operation::text() const {
   if (!written.empty()) text += fmt::format(" -> {}", fmt::join(written, ", "));
   if (!used.empty()) text += fmt::format(" using {}", fmt::join(used, ", "));
   return text;
+}
+
+std::vector<const NamedValue*> unseen_operands(const record::KernelCall& launch,
+                                               const std::vector<Argument>* arguments) {
+  if (!launch.op_args || has_matrices(launch.gemm.get())) return {};
+  Leaves leaves;
+  if (arguments != nullptr && !launch.gemm) leaves.add(*arguments, nullptr);
+  if (std::ranges::any_of(leaves.pointers, [](const Leaf& each) { return !each.self->access.empty(); }))
+    return {};
+  std::vector<const NamedValue*> operands;
+  for (const NamedValue& each : *launch.op_args) {
+    // Each of an optimizer's kernels has only a few tensors of its operator's lists.
+    if (each.tensor || (leaves.pointers.empty() && holds_tensors(each))) operands.push_back(&each);
+  }
+  return operands;
 }
 
 std::optional<Operation> operation_of(const record::KernelCall& launch,

@@ -22,11 +22,16 @@ struct Operation {
   bool has_gemm = false;     // The lists have its GEMM's operands.
   std::vector<std::string> given, written;
   std::vector<std::string> used;       // Pointers whose access is not known, if that of others is.
-  std::vector<std::string> of_kernel;  // Scalars that would be wrong or strange as the operator's.
+  std::vector<std::string> of_kernel;  // Triton's constants, if the operator leads.
 
   // All but NAME.
   std::string text() const;
 };
+
+// The operator's tensors, if they must stand in for the launch's own pointers. A convolution's main kernel,
+// for one, may work only on copies in its workspace.
+std::vector<const record::NamedValue*> unseen_operands(const record::KernelCall& launch,
+                                                       const std::vector<record::Argument>* arguments);
 
 // Nothing if the launch has no tensors to tell of. `arguments` are its `args`, parsed, or null.
 std::optional<Operation> operation_of(const record::KernelCall& launch,

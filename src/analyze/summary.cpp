@@ -263,8 +263,8 @@ std::string bytes_text(std::uint64_t bytes) {
 
 std::string spread_text(const Spread& spread, std::uint64_t launches, std::string (*text)(std::uint64_t)) {
   if (spread.empty()) return "?";
-  const std::string most = spread.most > spread.least ? "-" + text(spread.most) : "";
-  return text(spread.least) + most + (spread.known < launches ? "?" : "");
+  const std::string least = text(spread.least), most = text(spread.most);
+  return (least == most ? least : least + '-' + most) + (spread.known < launches ? "?" : "");
 }
 
 std::string share_text(const Totals& part, const Totals& whole) {
@@ -327,6 +327,15 @@ std::string with_name(const std::string& cells, const std::string& name, std::si
   return cut_to(cells + name.substr(0, name.size() - kept.size()), room - kept.size()) + kept;
 }
 
+// The paths of a model's layers all start alike, so a cut takes their first parts.
+std::string with_layer(const std::string& cells, const std::string& layer, std::size_t room) {
+  std::string line = cells + layer;
+  for (std::size_t dot = layer.find('.'); dot != std::string::npos && columns_of(line) > room;
+       dot = layer.find('.', dot + 1))
+    line = cells + ".." + layer.substr(dot);
+  return cut_to(line, room);
+}
+
 // The heading, up to `max_rows` groups, and the total of all.
 std::vector<std::string> table_lines(const Tally& tally, std::size_t room, std::size_t max_rows = SIZE_MAX) {
   const std::span shown = std::span(tally.groups).first(std::min(tally.groups.size(), max_rows));
@@ -338,9 +347,10 @@ std::vector<std::string> table_lines(const Tally& tally, std::size_t room, std::
   lines.push_back(more > 0 ? fmt::format("total, with {} more", more) : "total");
 
   std::vector<Column> columns = make_columns(shown, tally.whole);
+  const bool is_by_layer = tally.by == GroupBy::kLayer;
   std::size_t needed = 0;
-  for (const std::string& name : lines)
-    needed = std::max(needed, std::min(columns_of(name), kLeastNameColumns));
+  for (const std::string& name : lines) needed = std::max(needed, columns_of(name));
+  needed = std::min(needed, is_by_layer ? room / 2 : kLeastNameColumns);
   for (const Column& column : columns) needed += column.width + kColumnGap;
   while (needed > room && columns.size() > 1) {
     const auto least = std::ranges::min_element(columns, {}, &Column::importance);
@@ -351,7 +361,7 @@ std::vector<std::string> table_lines(const Tally& tally, std::size_t room, std::
     std::string cells;
     for (const Column& column : columns)
       cells += fmt::format("{:>{}}", column.cells[row], column.width).append(kColumnGap, ' ');
-    lines[row] = with_name(cells, lines[row], room);
+    lines[row] = is_by_layer ? with_layer(cells, lines[row], room) : with_name(cells, lines[row], room);
   }
   return lines;
 }
@@ -397,7 +407,7 @@ void print_summary(const std::vector<std::string>& paths, const LogQueries& quer
   if (tally.groups.size() == 1 && tally.groups[0]->key.empty()) {
     if (by == GroupBy::kCaller) say("no launch has a caller. kspy run --stack records it");
     if (by == GroupBy::kOp) say("no launch has an op. kspy run --ops records PyTorch's");
-    if (by == GroupBy::kLayer) say("no launch has a layer. kspy run --tensors records PyTorch's");
+    if (by == GroupBy::kLayer) say("no launch has a layer. {}", kHowToGetLayers);
     if (by == GroupBy::kRange) say("no launch is inside an NVTX range");
   }
   if (as_json) {

@@ -44,6 +44,7 @@ std::size_t edits_to_part(std::string_view query, std::string_view name) {
 TensorQuery::TensorQuery(std::string_view text) : path_(text) {
   constexpr std::string_view kPrefix = "buf";
   std::uint64_t id = 0;
+  text = text.substr(0, text.find('+'));  // As `kspy print` shows a pointer into the buffer.
   if (text.starts_with(kPrefix) && read_whole_number(text.substr(kPrefix.size()), id)) buffer_id_ = id;
 }
 

@@ -58,6 +58,7 @@ def test_every_reader_chooses_the_same(tracer, chosen_by):
         "--tensor=grad": "reduce",
         "--tensor=regex:up": "gemm reduce adam other",
         "--tensor=buf12": "gelu stray",
+        "--tensor=buf12+8": "gelu stray",
         "--tensor=buf2|--rank=0": "gemm",
         "--rank=1": "other",
         "--rank=1|--rank=0|--seq=:1": "gather other",
@@ -85,6 +86,10 @@ def test_a_filter_means_what_it_does_in_a_run(mock, words):
     [
         ("--kernel=gemn", "no launch matches --kernel 'gemn'. Closest in the log: 'gemm', "),
         ("--exclude=adan", "no launch matches --exclude 'adan'. Closest in the log: 'adam', "),
+        (
+            "--kernel=aten::_fused_adam_",
+            "no launch matches --kernel 'aten::_fused_adam_'. That is an operator. Among its kernels: 'adam'",
+        ),
         ("--range=step", "no launch matches --range 'step'. Closest in the log: 'step 1', 'step 10', "),
         ("--layer=layer.1.up", f"no launch matches --layer 'layer.1.up'. Closest in the log: '{UP}', "),
         (
@@ -113,7 +118,7 @@ def test_a_filter_that_matches_nothing_says_what_is_near(tracer, words, said):
 @pytest.mark.parametrize(
     ("words", "more", "said"),
     [
-        ("--layer=x", {}, "kspy run --tensors"),
+        ("--layer=x", {}, "--tensors records those of a PyTorch model, unless the whole model is compiled"),
         ("--tensor=x", {"args": []}, "kspy run --tensors"),
         ("--tensor=buf1", {}, "--args none"),
         ("--range=x", {}, "None is inside an NVTX range"),
@@ -123,6 +128,15 @@ def test_a_filter_that_matches_nothing_says_what_is_near(tracer, words, said):
 def test_or_what_the_run_lacked(tracer, words, more, said):
     run = tracer.kspy("print", words, save(tracer.log, process([launch(**more)])))
     assert run.stdout == "" and said in run.stderr
+
+
+def test_an_optimizers_kernel_touches_only_its_own_share_of_the_weights(tracer):
+    weights = [tensor(4, name=name) for name in "ab"]
+    step = {"op": "aten::_fused_adam_", "op_args": [{"fields": [{"tensor": each} for each in weights]}]}
+    records = [launch(f"for_{each['name']}", args=[pointer(1, each)], **step) for each in weights]
+    save(tracer.log, process(records))
+    assert by_print(tracer, "--tensor=b", tracer.log) == ["for_b"]
+    assert by_summary(tracer, "--tensor=b", tracer.log) == ["for_b"]
 
 
 def test_a_run_without_layers_says_so(mock):

@@ -70,15 +70,25 @@ def test_a_cast_is_from_one_tensor_to_another(printed, llama):
     ]
 
 
-def test_a_python_number_is_the_operators_only_if_the_kernel_does_the_same(printed, llama):
-    arguments = named(self=X, other=tensor(dtype="float64"))
+def test_a_python_number_is_the_operators_and_not_the_kernels(printed, llama):
+    loss = tensor()
     records = [
-        with_tensors(llama["mul<float>"], (X, "write"), (X, "read"), op=op, op_args=arguments)
-        for op in ("aten::mul", "aten::div")
+        with_tensors(llama["mul<float>"], (each, "write"), (each, "read"), op=op, op_args=arguments)
+        for each, op, arguments in [
+            (X, "aten::div", named(self=X, other=128)),
+            (loss, "aten::mul", named(self=loss, other=0.0078125)),
+        ]
     ]
     assert printed(records) == [
-        "aten::mul(buf35 float32[4, 8], other=0.0078125) -> buf36 float32[4, 8]  // mul<float><<<1, 128>>>",
-        "aten::div(buf35 float32[4, 8]) -> buf36 float32[4, 8]  // mul<float><<<1, 128>>>(b=0.0078125)",
+        "aten::div(buf35 float32[4, 8], other=128) -> buf36 float32[4, 8]  // mul<float><<<1, 128>>>",
+        "aten::mul(buf35 float32[], other=0.0078125) -> buf36 float32[]  // mul<float><<<1, 128>>>",
+    ]
+
+
+def test_a_false_flag_stays_if_it_is_usually_true(printed):
+    arguments = named(k=5, largest=False, sorted=True, keepdim=False)
+    assert printed([launch(op="aten::topk", op_args=arguments)]) == [
+        "aten::topk(k=5, largest=false, sorted=true)  // k<<<4, 256>>>"
     ]
 
 
@@ -115,14 +125,15 @@ def test_a_triton_kernel_has_its_names_and_constants(printed):
         {"name": "stride_x", "value": 8},
         {"name": "global_scratch", "value": "0x0"},
     ]
-    constants = named(BLOCK=256, HAS_BIAS=False, bias=None, num_warps=4)
+    constants = named(BLOCK=256, HAS_BIAS=False, bias=None, num_warps=4, enable_fp_fusion=True)
     records = [kernel(1, constants=constants), launch(args=arguments)]
     assert printed(records) == [
         "k<<<4, 256>>>(x_ptr=buf1 float32, out=buf2 float32[4, 8], n=1000, BLOCK=256, HAS_BIAS=false)"
     ]
     (everything,) = printed(records, "--all")
     assert everything.endswith(
-        "stride_x=8, global_scratch=0x0, BLOCK=256, HAS_BIAS=false, bias=None, num_warps=4)"
+        "stride_x=8, global_scratch=0x0, BLOCK=256, HAS_BIAS=false, bias=None, num_warps=4, "
+        "enable_fp_fusion=true)"
     )
 
 
@@ -167,12 +178,38 @@ def test_without_pointers_the_operator_has_its_own_tensors(printed):
     ]
 
 
-def test_a_long_list_is_cut_but_for_the_tensor_that_was_asked_for(printed):
-    weights = [pointer(n + 1, {"name": f"w{n}"}, "read") for n in range(20)]
-    records = [launch(args=[{"fields": weights}])]
-    assert printed(records) == ["k<<<4, 256>>>(w0, w1, w2, 17 more)"]
-    assert printed(records, "--tensor", "w15") == ["k<<<4, 256>>>(w0, w1, w2, w15, 16 more)"]
-    assert "buf20 w19 read" in printed(records, "--all")[0]
+def test_long_lists_are_cut_to_the_first_tensor_or_the_one_that_was_asked_for(printed):
+    weights = [pointer(n + 1, {"name": f"w{n}"}) for n in range(5)]
+    state = [pointer(n + 11) for n in range(5)]
+    records = [launch(args=[{"fields": [{"fields": weights}, {"fields": state}]}])]
+    assert printed(records) == ["k<<<4, 256>>>(w0, buf11, 8 more)"]
+    assert printed(records, "--tensor=w3", "--tensor=buf12") == [
+        "k<<<4, 256>>>(w1, w3, buf12, buf14, 6 more)"
+    ]
+    assert "buf5 w4" in printed(records, "--all")[0]
+    assert printed([launch(args=[{"fields": weights}])]) == ["k<<<4, 256>>>(w0, w1, w2, w3, w4)"]
+
+
+def test_a_kernel_that_works_on_copies_has_its_operators_tensors(printed):
+    origin = {"op": "aten::conv", "op_args": named(input=X, weight=WEIGHT, groups=1)}
+    records = [
+        launch("copy", args=[pointer(1, X, "read"), pointer(9)], **origin),
+        launch("main", args=[pointer(9)], **origin),
+    ]
+    lines = [
+        "aten::conv(buf1 float32[4, 8], groups=1) using buf9  // copy<<<4, 256>>>",
+        "aten::conv(input=float32[4, 8], weight=mlp.up.weight float32[16, 8].T, groups=1) using buf9"
+        "  // main<<<4, 256>>>",
+    ]
+    assert printed(records) == lines
+    assert printed(records, "--tensor=up.weight") == lines[1:]
+
+
+def test_a_grouped_product_has_its_operators_tensors(printed):
+    origin = {"op": "aten::_grouped_mm", "op_args": named(mat2=WEIGHT), "gemm": {"id": 1, "batch": 2}}
+    assert printed([launch(args=[pointer(9)], **origin)], "--tensor=up.weight") == [
+        "aten::_grouped_mm(mat2=mlp.up.weight float32[16, 8].T) using buf9 gemm 2 grouped  // k<<<4, 256>>>"
+    ]
 
 
 def test_all_shows_everything(printed, llama):

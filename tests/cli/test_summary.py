@@ -202,3 +202,17 @@ def test_kernels_that_share_a_label_have_a_row_each(rows, table):
         "add<float>", "at::native::elementwise_kernel", "at::native::unrolled_elementwise_kernel"
     )
     assert [row["count"] for row in rows(process(loops))] == [2]
+
+
+def test_a_narrow_terminal_keeps_the_end_of_a_layers_path(tracer):
+    layers = [f"model.language_model.layers.11.self_attn.{name}_proj" for name in "qk"]
+    records = process([timed("gemm", 0, 2000 - index, layer=layer) for index, layer in enumerate(layers)])
+    for columns, start in (100, "model.language_model.layers"), (80, "...language_model.layers"), (45, ".."):
+        lines = on_screen(tracer, records, columns, "--by=layer", NO_COLOR="1").splitlines()[1:3]
+        assert [line.split()[-1] for line in lines] == [f"{start}.11.self_attn.{x}_proj" for x in "qk"]
+        assert all(len(line) <= columns and "2.00us" in line for line in lines)
+
+
+def test_sizes_that_round_alike_are_shown_once(table):
+    launches = [launch(shared_bytes=size) for size in (213188, 213204)]
+    assert " 208.2K  k" in table(process([kernel(1, registers=32, static_shared_bytes=0), *launches]))
