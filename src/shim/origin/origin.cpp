@@ -35,8 +35,8 @@ void send_origin_event(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occas
   origin.pushed_ranges.clear();
   for (const NvtxRange& range : origin.ranges) origin.pushed_ranges += range.text;
   const bool has_shapes = !origin.operators.empty() && origin.operators.back().has_shapes;
-  const auto shapes = std::span(origin.shapes)
-                          .subspan(has_shapes ? origin.operators.back().shapes_start : origin.shapes.size());
+  const std::span shapes =
+      origin.shapes.from(has_shapes ? origin.operators.back().shapes_start : origin.shapes.size());
   const wire::OriginEvent event{origin.stack,
                                 thread_id(),
                                 occasion,
@@ -85,6 +85,9 @@ void send_origin(wire::RingWriter& ring) {
   send_if_changed(ring, origin,
                   origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch);
   if (ring.collector().records_tensors) origin.tensors.send_scope(ring);
+  // An operator's events take more of the ring than the launch's own prefetch covers.
+  constexpr std::size_t kOperatorBytes = 1536;
+  if (!origin.operators.empty()) ring.prefetch_next(kOperatorBytes);
 }
 
 void report_if_captured(wire::RingWriter& ring, CUstream stream) {

@@ -28,8 +28,8 @@ struct ThreadOrigin {
   std::vector<NvtxRange> ranges;
   std::size_t ranges_past_limit = 0;
   std::vector<Operator> operators;
-  std::string operator_names;
-  std::vector<std::int64_t> shapes;
+  Scratch<char> operator_names;
+  WordScratch shapes;
   ThreadTensors tensors;
 
   // What the collector was last told.

@@ -27,20 +27,6 @@ struct Observer {
 
 bool has_shapes = false;
 
-void add_shape(const IValue& value, std::vector<std::int64_t>& shapes) {
-  const std::span sizes =
-      value.tag == IValue::kTensor ? torch.sizes_of(value.object) : std::span<const std::int64_t>();
-  shapes.push_back(std::ssize(sizes));
-  shapes.insert(shapes.end(), sizes.begin(), sizes.end());
-}
-
-void add_shapes(Words call, std::vector<std::int64_t>& shapes) {
-  for (const IValue& input : torch.inputs_of(call)) {
-    const bool is_list = input.tag != IValue::kTensor && torch.is_tensor_list(&input);
-    for (const IValue& each : is_list ? input.elements() : std::span(&input, 1)) add_shape(each, shapes);
-  }
-}
-
 void** on_start(void** context, Words call) {
   *context = nullptr;
   wire::RingWriter* ring = connected_ring();
@@ -49,23 +35,25 @@ void** on_start(void** context, Words call) {
   ThreadOrigin& origin = thread_origin();
   const std::string_view name = torch.name(call);
   if (origin.operator_names.size() + name.size() >= wire::kMaxOperatorNameBytes) return context;
-  if (torch.has_values) origin.tensors.enter(*ring, call);
-  const std::size_t shapes_start = origin.shapes.size();
-  if (has_shapes) add_shapes(call, origin.shapes);
-  origin.operators.push_back({call, size_of(origin.operator_names), static_cast<std::uint32_t>(shapes_start),
-                              has_shapes && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords});
-  origin.operator_names.append(name).push_back('\0');
+  const std::span inputs = has_shapes ? torch.inputs_of(call) : std::span<const IValue>();
+  if (torch.has_values) origin.tensors.enter(*ring, call, name, inputs);
+  const std::uint32_t shapes_start = size_of(origin.shapes);
+  torch.add_shapes(inputs, origin.shapes);
+  origin.operators.emplace_back() = {
+      call, size_of(origin.operator_names), shapes_start,
+      has_shapes && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
+  std::memcpy(origin.operator_names.extend(name.size() + 1), name.data(), name.size() + 1);
   origin.has_changed = true;
   return context;
 }
 
 void on_end(Words call, void*) {
   ThreadOrigin& origin = thread_origin();
-  const auto ended = std::ranges::find(origin.operators, call, &Operator::call);
+  const auto ended = find_call(origin.operators, call);
   if (ended == origin.operators.end()) return;
   if (torch.has_values) origin.tensors.leave(call);
-  origin.operator_names.resize(ended->name_start);
-  origin.shapes.resize(ended->shapes_start);
+  origin.operator_names.cut_to(ended->name_start);
+  origin.shapes.cut_to(ended->shapes_start);
   origin.operators.erase(ended, origin.operators.end());
   origin.has_changed = true;
 }

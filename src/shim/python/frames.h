@@ -88,7 +88,10 @@ struct PythonFrame {
            (whole.size() == name.size() || whole[whole.size() - name.size() - 1] == '.');
   }
   std::string file() const { return text_of(offsets, field<Object>(code, offsets.code.file)); }
-  bool is_in(std::string_view folder) const { return file().find(folder) != std::string::npos; }
+  bool is_in(std::string_view folder) const {
+    const auto [bytes, width] = characters_of(offsets, field<Object>(code, offsets.code.file));
+    return (width == 1 ? bytes.find(folder) : file().find(folder)) != std::string::npos;
+  }
 
   // The parameters come first. A local is null if it is unbound. One that an inner function uses is a cell,
   // or null.

@@ -26,6 +26,9 @@ struct Api {
   int (*is_subtype)(Object, Object) = find<int(Object, Object)>("PyType_IsSubtype");
   Object (*dict_of)(Object, void*) = find<Object(Object, void*)>("PyObject_GenericGetDict");
   Object (*item)(Object, const char*) = find<Object(Object, const char*)>("PyDict_GetItemString");
+  Object (*item_at)(Object, Object) = find<Object(Object, Object)>("PyDict_GetItem");
+  Object (*intern)(const char*) = find<Object(const char*)>("PyUnicode_InternFromString");
+  Object (*repr)(Object) = find<Object(Object)>("PyObject_Repr");
   ssize_t (*item_count)(Object) = find<ssize_t(Object)>("PyDict_Size");
   Object (*items)(Object) = find<Object(Object)>("PyDict_Items");
   ssize_t (*list_size)(Object) = find<ssize_t(Object)>("PyList_Size");
@@ -66,6 +69,11 @@ const Api* find_api() {
 
 const Api& api() { return *found_api.load(std::memory_order_acquire); }
 
+bool is_python_class(Object type) {
+  constexpr unsigned long kHeapType = 1UL << 9;
+  return (api().flags_of(type) & kHeapType) != 0;
+}
+
 }  // namespace
 
 Gil::Gil() {
@@ -104,6 +112,8 @@ PyRef PyRef::adopt(Object object) {
   return reference;
 }
 
+PyRef PyRef::key(const char* text) { return adopt(api().intern(text)); }
+
 bool PyRef::is_none() const { return object_ == nullptr || object_ == api().none; }
 
 bool PyRef::is_dict() const { return is_instance(object_, api().dict_type); }
@@ -114,13 +124,17 @@ std::string_view PyRef::class_name() const {
   return field<const char*>(type_of(offsets, object_), offsets.header_bytes() + PythonOffsets::kTypeName);
 }
 
-PyRef PyRef::attribute(const char* name) const {
+PyRef PyRef::attributes() const {
   // Asking a built-in class for its dict would give it a new one.
   if (object_ == nullptr || is_instance(object_, api().type_type)) return {};
-  return adopt(api().dict_of(object_, nullptr)).item(name);
+  return adopt(api().dict_of(object_, nullptr));
 }
 
 PyRef PyRef::item(const char* key) const { return is_dict() ? borrow(api().item(object_, key)) : PyRef(); }
+
+PyRef PyRef::item(const PyRef& key) const {
+  return is_dict() && key ? borrow(api().item_at(object_, key.get())) : PyRef();
+}
 
 void PyRef::for_each_item(FunctionRef<void, const PyRef&, const PyRef&> visit) const {
   if (!is_dict() || api().item_count(object_) == 0) return;
@@ -156,6 +170,13 @@ std::optional<double> PyRef::real() const {
   return is_instance(object_, api().float_type) ? std::optional(api().to_real(object_)) : std::nullopt;
 }
 
+std::string PyRef::torch_name() const {
+  constexpr std::array kClasses = {"torch.dtype", "torch.device", "torch.layout", "torch.memory_format"};
+  if (std::ranges::count(kClasses, class_name()) == 0 || is_python_class(type_of(api().offsets, object_)))
+    return {};
+  return std::string(adopt(api().repr(object_)).text().value_or(""));
+}
+
 std::optional<std::vector<PyRef>> PyRef::elements() const {
   const PyRef tuple =
       is_instance(object_, api().list_type) ? adopt(api().list_as_tuple(object_)) : borrow(object_);
@@ -168,9 +189,8 @@ std::optional<std::vector<PyRef>> PyRef::elements() const {
 }
 
 std::vector<PyRef> PyRef::field_names() const {
-  constexpr unsigned long kHeapType = 1UL << 9;
   const Object type = object_ != nullptr ? type_of(api().offsets, object_) : nullptr;
-  if (type == nullptr || (api().flags_of(type) & kHeapType) == 0) return {};
+  if (type == nullptr || !is_python_class(type)) return {};
   return adopt(api().dict_of(type, nullptr)).item("_fields").elements().value_or(std::vector<PyRef>());
 }
 

@@ -38,6 +38,9 @@ class PyRef {
   // Takes over a reference that the C API has returned, and clears the error if that is null.
   static PyRef adopt(Object object);
 
+  // A str, for a key that is looked up many times.
+  static PyRef key(const char* text);
+
   explicit operator bool() const { return object_ != nullptr; }
   Object get() const { return object_; }
   Object release() { return std::exchange(object_, nullptr); }
@@ -48,10 +51,12 @@ class PyRef {
   // Without its module, unless the class is written in C.
   std::string_view class_name() const;
 
-  // From the instance's own __dict__, so no property and no __getattr__ runs. A class has none.
-  PyRef attribute(const char* name) const;
-  // These two are for a dict.
+  // The instance's own __dict__, so no property and no __getattr__ runs. A class has none.
+  PyRef attributes() const;
+  PyRef attribute(const char* name) const { return attributes().item(name); }
+  // These three are for a dict.
   PyRef item(const char* key) const;
+  PyRef item(const PyRef& key) const;
   void for_each_item(FunctionRef<void, const PyRef&, const PyRef&> visit) const;
   // Of a str. It is valid while the object lives.
   std::optional<std::string_view> text() const;
@@ -60,6 +65,8 @@ class PyRef {
   // Of any int.
   std::string digits() const;
   std::optional<double> real() const;
+  // As repr() spells a dtype, a device, a layout or a memory format of PyTorch's, which it does in C++.
+  std::string torch_name() const;
   // Of a list or a tuple.
   std::optional<std::vector<PyRef>> elements() const;
   // Of a named tuple.

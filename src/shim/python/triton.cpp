@@ -1,5 +1,7 @@
 #include "shim/python/triton.h"
 
+#include <unwind.h>
+
 #include "binary/cpython.h"
 #include "shim/link/connection.h"
 #include "shim/python/values.h"
@@ -72,13 +74,25 @@ bool is_called_by_triton() {
 }
 
 // Another tool's wrapper may hold a lock across the call, and a thread with the GIL may be waiting for that.
-bool is_called_by_wrapper() {
-  const std::optional<LoadedObject> caller = object_at(this_thread.loader);
-  return caller &&
-         (caller->definition("cuModuleLoadData") != nullptr || caller->definition("cuModuleLoad") != nullptr);
+bool is_in_wrapper(const void* code, std::initializer_list<std::string_view> calls) {
+  const std::optional<LoadedObject> object = object_at(code);
+  return object && std::ranges::any_of(calls, [&](auto call) { return object->definition(call) != nullptr; });
+}
+
+_Unwind_Reason_Code find_caller(_Unwind_Context* context, void* caller) {
+  const auto* code = reinterpret_cast<const void*>(_Unwind_GetIP(context));
+  *static_cast<const void**>(caller) = code;
+  return is_own_code(code) ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
 }  // namespace
+
+// This unwinds, because noting the caller would cost every launch, and few take the GIL.
+bool is_launch_wrapped() {
+  const void* caller = nullptr;
+  _Unwind_Backtrace(find_caller, static_cast<void*>(&caller));
+  return is_in_wrapper(caller, {"cuLaunchKernel", "cuLaunchKernelEx", "cuLaunchCooperativeKernel"});
+}
 
 void report_if_tritons(const void* module) {
   wire::RingWriter* ring = connected_ring();
@@ -87,7 +101,8 @@ void report_if_tritons(const void* module) {
   const std::vector<PythonFrame> frames =
       python != nullptr ? loading_frames(*python) : std::vector<PythonFrame>();
   if (frames.empty() && !is_called_by_triton()) return;
-  const std::string values = frames.empty() || is_called_by_wrapper() ? "" : describe_load(frames);
+  const bool is_wrapped = is_in_wrapper(this_thread.loader, {"cuModuleLoadData", "cuModuleLoad"});
+  const std::string values = frames.empty() || is_wrapped ? "" : describe_load(frames);
 
   const ColdSection cold;
   if (Image* image = find_loaded(cold, module).image) {

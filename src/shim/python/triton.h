@@ -9,4 +9,7 @@ namespace kspy::shim {
 // Call after a module has been loaded, with no lock held. It takes the GIL if they are what loaded it.
 void report_if_tritons(const void* module);
 
+// Call in a launch's hook, before taking the GIL. True if another tool's wrapper has called that hook.
+[[gnu::cold]] bool is_launch_wrapped();
+
 }  // namespace kspy::shim

@@ -18,6 +18,7 @@ std::string name_of_key(const PyRef& key) {
 // In the place of repr(), which would run Python: a tl.dtype, a jitted function and an Enum's member have
 // names, and anything else shows its class.
 std::string name_of_object(const PyRef& object) {
+  if (std::string name = object.torch_name(); !name.empty()) return name;
   for (const char* attribute : {object.class_name() == "dtype" ? "name" : "__name__", "_name_"}) {
     const PyRef name = object.attribute(attribute);
     if (const std::optional<std::string_view> text = name.text()) return std::string(*text);

@@ -25,14 +25,16 @@ struct Module {
   // Several modules have it as a child, or none has, as with `nn.Softmax(-1)(x)`. Its caller says where it
   // is.
   bool is_shared = false;
+  std::uint64_t reading = 0;  // Of its model, when that last came to it.
 };
 
 struct Modules {
   std::unordered_map<Object, Module> known;
   std::unordered_map<Object, std::int64_t> rests_until_by_model;
   std::size_t sweep_at = kFewModules;
+  std::uint64_t readings = 0;
 
-  const Module* find(Object module) const {
+  Module* find(Object module) {
     const auto found = known.find(module);
     return found != known.end() && refers_to(found->second.weak_reference, module) ? &found->second : nullptr;
   }
@@ -49,13 +51,14 @@ void for_each_running_module(const Interpreter& python, const auto& visit) {
 
 // From here on, all but update_layer need the GIL. A reference is dropped only outside the ColdSection,
 // because that can run the program's finalizers.
-void remember(const PyRef& module, Object model, const std::string& path, bool is_shared) {
-  Module added{module.weak_reference().release(), model, path, is_shared};
-  if (added.weak_reference == nullptr) return;
+bool remember(const PyRef& module, Module added) {
+  added.weak_reference = module.weak_reference().release();
+  if (added.weak_reference == nullptr) return false;
   PyRef replaced;
   const ColdSection cold;
   replaced =
       PyRef::adopt(std::exchange(cold.state<Modules>().known[module.get()], std::move(added)).weak_reference);
+  return true;
 }
 
 void forget_dead_modules() {
@@ -78,52 +81,75 @@ class ModelReader {
   ModelReader(wire::RingWriter& ring, const Interpreter& python, Object model)
       : ring_(ring), python_(python), model_(model) {}
 
-  void read(const PyRef& module, const std::string& path, std::size_t depth) {
-    const PyRef children = module.attribute("_modules");
-    if (!children || depth > kMaxModuleDepth) return;
-    const auto [first, is_new] = paths_.try_emplace(module.get(), path);
-    remember(module, model_, first->second, !is_new);
-    if (!is_new) return;
-    const auto path_of = [&](const PyRef& key) {
-      return (path.empty() ? "" : path + '.').append(key.text().value_or(""));
-    };
-    for (const char* tensors : {"_parameters", "_buffers"}) {
-      module.attribute(tensors).for_each_item([&](const PyRef& key, const PyRef& value) {
+  void read(const PyRef& module, std::size_t depth) {
+    const PyRef attributes = module.attributes();
+    const PyRef children = attributes.item(modules_key_);
+    if (!children || depth > kMaxModuleDepth || !place(module)) return;
+    ++module_count_;
+    const std::size_t path_size = path_.size();
+    for (const PyRef& tensors_key : tensors_keys_) {
+      attributes.item(tensors_key).for_each_item([&](const PyRef& key, const PyRef& value) {
         const Words tensor = torch.tensor_in(python_.offsets, value.get());
         if (tensor == nullptr) return;
-        send_name(tensor, path_of(key));
-        if (const Words gradient = torch.gradient_of(tensor)) send_name(gradient, path_of(key) + ".grad");
+        extend_path(key.text().value_or(""));
+        send_name(tensor, "");
+        if (const Words gradient = torch.gradient_of(tensor)) send_name(gradient, ".grad");
+        path_.resize(path_size);
       });
     }
-    // torch.compile's wrapper is left out of the paths, so that they are those of the eager model.
     children.for_each_item([&](const PyRef& key, const PyRef& child) {
-      read(child, key.text() == "_orig_mod" ? path : path_of(key), depth + 1);
+      // torch.compile's wrapper is left out of the paths, so that they are those of the eager model.
+      if (const std::string_view name = key.text().value_or(""); name != "_orig_mod") extend_path(name);
+      read(child, depth + 1);
+      path_.resize(path_size);
     });
   }
 
-  std::size_t module_count() const { return paths_.size(); }
+  std::size_t module_count() const { return module_count_; }
 
  private:
-  void send_name(Words tensor, const std::string& name) {
+  void extend_path(std::string_view name) { path_.append(path_.empty() ? "" : ".").append(name); }
+
+  // Gives the module the current path. False if this reading has given it one before.
+  bool place(const PyRef& module) {
+    {
+      const ColdSection cold;
+      if (Module* known = cold.state<Modules>().find(module.get())) {
+        known->is_shared = std::exchange(known->reading, reading_) == reading_;
+        if (known->is_shared) return false;
+        known->model = model_;
+        known->path = path_;
+        return true;
+      }
+    }
+    return remember(module, {.model = model_, .path = path_, .reading = reading_});
+  }
+
+  void send_name(Words tensor, std::string_view suffix) {
     words_.clear();
     torch.add_tensor(tensor, words_);
     const wire::TensorNameEvent event{number_of(model_), std::exchange(is_first_, 0), size_of(words_),
-                                      name.size()};
-    ring_.send(wire::EventKind::kTensorName, event, words_, name);
+                                      path_.size() + suffix.size()};
+    ring_.send(wire::EventKind::kTensorName, event, words_, path_, suffix);
+    ring_.prefetch_next(0);
   }
 
   wire::RingWriter& ring_;
   const Interpreter& python_;
   Object model_;
-  std::unordered_map<Object, std::string> paths_;
-  std::vector<std::int64_t> words_;
+  std::uint64_t reading_ = ++ColdSection().state<Modules>().readings;
+  PyRef modules_key_ = PyRef::key("_modules");
+  std::array<PyRef, 2> tensors_keys_ = {PyRef::key("_parameters"), PyRef::key("_buffers")};
+  std::string path_;
+  WordScratch words_;
+  std::size_t module_count_ = 0;
   std::uint32_t is_first_ = 1;
 };
 
 void read_model(wire::RingWriter& ring, const Interpreter& python, const PyRef& model) {
   const std::int64_t start = now_ns();
   ModelReader reader(ring, python, model.get());
-  reader.read(model, "", 0);
+  reader.read(model, 0);
   const std::int64_t taken = now_ns() - start;
   const ColdSection cold;
   cold.state<Modules>().rests_until_by_model[model.get()] =
@@ -135,7 +161,7 @@ PyRef model_of(Object module) {
   PyRef reference;
   {
     const ColdSection cold;
-    const auto& modules = cold.state<Modules>();
+    auto& modules = cold.state<Modules>();
     const Module* known = modules.find(module);
     const Module* model = known != nullptr ? modules.find(known->model) : nullptr;
     if (model == nullptr) return {};
@@ -179,7 +205,8 @@ void learn_running_modules(wire::RingWriter& ring, const Interpreter& python, Ob
     read_model(ring, python, model);
   }
   for (const Object module : running) {
-    if (model_of(module).get() != model.get()) remember(PyRef::borrow(module), model.get(), "", true);
+    if (model_of(module).get() != model.get())
+      remember(PyRef::borrow(module), {.model = model.get(), .is_shared = true});
   }
   forget_dead_modules();
 }
@@ -220,13 +247,15 @@ bool look_up(const Interpreter& python, Layer& layer) {
 
 }  // namespace
 
-void update_layer(wire::RingWriter& ring, Layer& layer, bool may_take_gil) {
+void update_layer(wire::RingWriter& ring, Layer& layer, FunctionRef<bool> may_take_gil) {
   const Interpreter* python = python_interpreter();
   if (python == nullptr) return;
-  if (may_take_gil && std::exchange(layer.has_new_gradients, false))
+  if (layer.has_new_gradients && may_take_gil()) {
+    layer.has_new_gradients = false;
     read_gradients(ring, *python, layer.entered);
+  }
   const Object earlier_model = layer.model;
-  if (!look_up(*python, layer) && may_take_gil) {
+  if (!look_up(*python, layer) && may_take_gil()) {
     learn_running_modules(ring, *python, earlier_model);
     look_up(*python, layer);
   }

@@ -20,8 +20,8 @@ struct Layer {
   void end_backward() { has_run_backward = has_new_gradients = true; }
 };
 
-// If `may_take_gil`, it also learns new modules, and sends a model's names when the thread enters that model
-// or its gradients are new. Weights move, as in `.to()`, so their addresses are read late.
-void update_layer(wire::RingWriter& ring, Layer& layer, bool may_take_gil);
+// If `may_take_gil` says so, it also learns new modules, and sends a model's names when the thread enters
+// that model or its gradients are new. Weights move, as in `.to()`, so their addresses are read late.
+void update_layer(wire::RingWriter& ring, Layer& layer, FunctionRef<bool> may_take_gil);
 
 }  // namespace kspy::shim

@@ -2,13 +2,14 @@
 
 #include "shim/link/connection.h"
 #include "shim/python/objects.h"
+#include "shim/python/triton.h"
 #include "shim/state/driver.h"
 
 namespace kspy::shim {
 namespace {
 
 // A tuple cannot change, so it is read without the GIL.
-void add_tensors_in(const Interpreter& python, Object tuple, int depth, std::vector<std::int64_t>& words) {
+void add_tensors_in(const Interpreter& python, Object tuple, int depth, WordScratch& words) {
   for (const Object item : items_of_any_tuple(tuple)) {
     if (words.size() > wire::kMaxValueWords) return;
     if (const Words tensor = torch.tensor_in(python.offsets, item)) {
@@ -21,10 +22,10 @@ void add_tensors_in(const Interpreter& python, Object tuple, int depth, std::vec
 
 // Triton and Inductor open no operator, but their launchers are Python methods that have the tensors in
 // `*args`: Triton's `__call__`, the `run` of Inductor's static launcher, or else that of its autotuner.
-std::vector<std::int64_t> passed_to_triton() {
+void add_passed_to_triton(WordScratch& words) {
   const Interpreter* python = python_interpreter();
-  std::vector<std::int64_t> words;
-  if (python == nullptr) return words;
+  // They call the driver, and never the runtime or cuBLAS.
+  if (python == nullptr || this_thread.runtime_call != nullptr || this_thread.in_gemm) return;
   bool is_innermost = true;
   for_each_python_frame(*python, [&](const PythonFrame& frame) {
     // What expands tensor descriptors, and what Inductor generates to work out the grid.
@@ -36,77 +37,87 @@ std::vector<std::int64_t> passed_to_triton() {
       add_tensors_in(*python, frame.local(index), 0, words);
     return false;
   });
-  return words;
 }
-
-// These write a tensor, and may launch no kernel.
-bool is_memset_or_copy(std::string_view name) { return name == "aten::zero_" || name == "aten::copy_"; }
 
 }  // namespace
 
-void ThreadTensors::look_at_python(wire::RingWriter& ring, bool may_take_gil) {
+void ThreadTensors::look_at_python(wire::RingWriter& ring, FunctionRef<bool> may_take_gil) {
   if (std::exchange(is_in_python_, true)) return;
   // The autograd engine holds locks of its own, and changes the gradients.
-  update_layer(ring, layer_, may_take_gil && !serves_backward_ && node().thread == 0);
+  update_layer(ring, layer_, [&] { return !serves_backward_ && node().thread == 0 && may_take_gil(); });
+  may_have_new_layer_ = true;
   is_in_python_ = false;
 }
 
-void ThreadTensors::enter(wire::RingWriter& ring, Words call) {
+void ThreadTensors::note_forward(wire::RingWriter& ring, std::int64_t sequence) {
+  if (!std::exchange(may_have_new_layer_, false) || forward_layer_ == layer_.path) return;
+  forward_layer_ = layer_.path;
+  ring.send(wire::EventKind::kForward, wire::ForwardEvent{{torch.thread_id(), sequence}, layer_.path.size()},
+            layer_.path);
+}
+
+void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view name,
+                          std::span<const IValue> inputs) {
   const std::uint64_t forward_thread = torch.forward_thread_of(call);
   const std::int64_t sequence = torch.sequence_of(call);
   const bool is_nested = is_within_operator();
   // The engine wraps a node in a call that also adds up and reduces its results, and names that call after
   // it.
-  const bool is_wrapper = !is_nested && !torch.has_schema(call) &&
-                          std::string_view(torch.name(call)).starts_with("autograd::engine::");
+  const bool is_wrapper = !is_nested && !torch.has_schema(call) && name.starts_with("autograd::engine::");
   if (forward_thread != 0 && !calls_.empty() && !is_nested) calls_.back().node = {forward_thread, sequence};
-  if (!is_nested && forward_thread == 0 && !is_wrapper) look_at_python(ring, true);
+  if (!is_nested && forward_thread == 0 && !is_wrapper) look_at_python(ring, [] { return true; });
 
-  if (forward_thread == 0 && sequence >= 0 && forward_layer_ != layer_.path) {
-    forward_layer_ = layer_.path;
-    ring.send(wire::EventKind::kForward,
-              wire::ForwardEvent{{torch.thread_id(), sequence}, layer_.path.size()}, layer_.path);
-  }
+  if (forward_thread == 0 && sequence >= 0) note_forward(ring, sequence);
   const bool is_recomputed =
       forward_thread == 0 && node().thread != 0 && (sequence >= 0 || calls_.back().is_recomputed);
-  calls_.push_back({call, inputs_.size(), allocations_,
-                    forward_thread != 0 ? wire::Sequence{forward_thread, sequence} : node(),
-                    is_nested || torch.has_schema(call), is_recomputed});
-  torch.add_values(torch.inputs_of(call), inputs_);
+  const wire::Sequence own_node = forward_thread != 0 ? wire::Sequence{forward_thread, sequence} : node();
+  calls_.emplace_back() = {call,
+                           inputs_.size(),
+                           allocations_,
+                           own_node,
+                           is_nested || torch.has_schema(call),
+                           is_recomputed,
+                           name == "aten::zero_" || name == "aten::copy_"};
+  torch.add_values(inputs, inputs_);
+}
+
+void ThreadTensors::send_outputs(const Call& ended, std::size_t depth) {
+  wire::RingWriter* ring = connected_ring();
+  if (ring == nullptr) return;
+  const KeepErrno keep_errno;
+  outputs_.clear();
+  torch.add_values(torch.outputs_of(ended.call), outputs_);
+  const wire::OutputsEvent event{thread_id(), static_cast<std::uint32_t>(depth), ended.has_launched ? 1U : 0U,
+                                 ended.has_helpers ? 1U : 0U, size_of(outputs_)};
+  ring->send(wire::EventKind::kOutputs, event, outputs_);
 }
 
 void ThreadTensors::leave(Words call) {
-  const auto ended = std::ranges::find(calls_, call, &Call::call);
+  const auto ended = find_call(calls_, call);
   if (ended == calls_.end()) return;
-  wire::RingWriter* ring = connected_ring();
   // What `torch.empty` returns may go to a kernel that no operator launches.
   const bool has_allocated = allocations_ != ended->allocations_before && torch.has_schema(call);
-  if (ring != nullptr && (ended->has_launched || has_allocated)) {
-    const KeepErrno keep_errno;
-    outputs_.clear();
-    torch.add_values(torch.outputs_of(call), outputs_);
-    const wire::OutputsEvent event{thread_id(), static_cast<std::uint32_t>(ended - calls_.begin() + 1),
-                                   ended->has_launched ? 1U : 0U, ended->has_helpers ? 1U : 0U,
-                                   size_of(outputs_)};
-    ring->send(wire::EventKind::kOutputs, event, outputs_);
-  }
+  if (ended->has_launched || has_allocated)
+    send_outputs(*ended, static_cast<std::size_t>(ended - calls_.begin()) + 1);
   if (ended != calls_.begin())
-    std::prev(ended)->has_helpers |=
-        ended->has_launched || ended->has_helpers || is_memset_or_copy(torch.name(call));
-  inputs_.resize(ended->inputs_start);
+    std::prev(ended)->has_helpers |= ended->has_launched || ended->has_helpers || ended->is_memset_or_copy;
+  inputs_.cut_to(ended->inputs_start);
   calls_.erase(ended, calls_.end());
 }
 
 void ThreadTensors::send_scope(wire::RingWriter& ring) {
   const KeepErrno keep_errno;
-  const std::vector<std::int64_t> passed =
-      torch.has_values ? passed_to_triton() : std::vector<std::int64_t>();
+  // Not a member, since a finalizer can launch while the GIL is held below.
+  WordScratch passed;
+  if (torch.has_values) add_passed_to_triton(passed);
   // Triton calls the driver itself. Any other library may hold a lock that a thread with the GIL waits for.
-  if (torch.has_values && !is_within_operator())
-    look_at_python(ring, !passed.empty() && !this_thread_holds(Lock::kTurn));
+  if (torch.has_values && !is_within_operator()) {
+    look_at_python(
+        ring, [&] { return !passed.empty() && !this_thread_holds(Lock::kTurn) && !is_launch_wrapped(); });
+  }
 
   const bool is_new = !calls_.empty() && !std::exchange(calls_.back().has_launched, true);
-  const auto inputs = std::span(inputs_).subspan(is_new ? calls_.back().inputs_start : inputs_.size());
+  const std::span inputs = inputs_.from(is_new ? calls_.back().inputs_start : inputs_.size());
   schema_.clear();
   if (is_new && torch.has_schema(calls_.back().call)) torch.add_schema(calls_.back().call, schema_);
   // A node on the CPU has its caller's frames below it, so only on the engine's own threads does a module

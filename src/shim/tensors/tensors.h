@@ -9,10 +9,17 @@
 
 namespace kspy::shim {
 
+// Finds a RecordFunction among a thread's open ones. It is the innermost, unless they end out of order.
+template <typename Open>
+auto find_call(std::vector<Open>& open, const void* call) {
+  if (!open.empty() && open.back().call == call) return std::prev(open.end());
+  return std::ranges::find(open, call, &Open::call);
+}
+
 class ThreadTensors {
  public:
   // `call` is a RecordFunction.
-  void enter(wire::RingWriter& ring, Words call);
+  void enter(wire::RingWriter& ring, Words call, std::string_view name, std::span<const IValue> inputs);
   void leave(Words call);
   // Call before a launch's event.
   void send_scope(wire::RingWriter& ring);
@@ -32,20 +39,24 @@ class ThreadTensors {
     wire::Sequence node;      // The backward node that it is, or is part of.
     bool is_within_operator;  // It has a schema, or a call around it has.
     bool is_recomputed;       // Checkpointing runs forward operators again within a backward node.
+    bool is_memset_or_copy;   // It writes a tensor, and may launch no kernel.
     bool has_launched = false;
     bool has_helpers = false;  // An operator within it has launched a kernel, or written in place.
   };
 
   bool is_within_operator() const { return !calls_.empty() && calls_.back().is_within_operator; }
   wire::Sequence node() const { return calls_.empty() ? wire::Sequence() : calls_.back().node; }
-  void look_at_python(wire::RingWriter& ring, bool may_take_gil);
+  void look_at_python(wire::RingWriter& ring, FunctionRef<bool> may_take_gil);
+  void note_forward(wire::RingWriter& ring, std::int64_t sequence);
+  void send_outputs(const Call& ended, std::size_t depth);
 
   std::vector<Call> calls_;
-  std::vector<std::int64_t> inputs_, outputs_;
-  std::string schema_;
+  WordScratch inputs_, outputs_;
+  Scratch<char> schema_;
   Layer layer_;
   std::optional<std::string> forward_layer_;  // The last that a ForwardEvent has had.
   std::uint64_t allocations_ = 0;
+  bool may_have_new_layer_ = true;  // Since the last forward operator.
   bool serves_backward_ = false;
   bool is_in_python_ = false;  // A garbage collection that kspy has set off can run operators.
 };

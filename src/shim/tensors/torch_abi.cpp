@@ -27,6 +27,7 @@ struct TypeAndDevice {
 
 // Tags of an IValue. The later ones have moved between releases, so they count from the list's.
 constexpr std::uint32_t kDoubleTag = 3, kIntTag = 5;
+constexpr std::array<std::uint32_t, 2> kListTags = {13, 14};
 constexpr std::uint32_t kBoolBeforeList = 4, kStringBeforeList = 2, kDeviceAfterList = 4;
 
 Words words_at(std::int64_t address) { return reinterpret_cast<Words>(address); }
@@ -38,9 +39,20 @@ bool has_vtable(Words object, Words vtable) {
 
 bool is_defined(std::string_view symbol) { return first_definition(symbol) != nullptr; }
 
-void add_header(const wire::Value& value, std::vector<std::int64_t>& words) {
-  const auto header = std::bit_cast<std::array<std::int64_t, 2>>(value);
-  words.insert(words.end(), header.begin(), header.end());
+// Returns the room for the words that follow it.
+std::int64_t* add_header(const wire::Value& value, WordScratch& words, std::size_t following = 0) {
+  constexpr std::size_t kHeaderWords = sizeof value / sizeof(std::int64_t);
+  std::int64_t* room = words.extend(kHeaderWords + following);
+  std::memcpy(room, &value, sizeof value);
+  return room + kHeaderWords;
+}
+
+// A tensor has so few dimensions that a call of memcpy would take longer.
+void copy_dimensions(Words from, std::size_t rank, std::int64_t* to) {
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    to[axis] = from[axis];
+    asm volatile("");  // Keeps the compiler from making that call.
+  }
 }
 
 // Given a RecordFunction in which each word holds the square of its index, a getter reveals which word it
@@ -94,7 +106,7 @@ bool TorchAbi::find_names() {
 }
 
 bool TorchAbi::find_shapes() {
-  is_tensor_list = first_definition<bool(const IValue*)>(torch_symbol::kIsTensorList);
+  is_tensor_list_ = first_definition<bool(const IValue*)>(torch_symbol::kIsTensorList);
   input_count_ = first_definition<std::size_t(Words)>(torch_symbol::kNumInputs);
   undefined_tensor_ = first_definition<const std::int64_t>(torch_symbol::kUndefinedTensor);
   nested_vtable_ = first_definition<const std::int64_t>(torch_symbol::kNestedTensorVtable);
@@ -122,8 +134,8 @@ std::uint32_t TorchAbi::find_list_tag() const {
   constexpr std::size_t kElementType = 5;
   std::array<std::int64_t, 8> list{};
   list[kElementType] = *first_definition<Words()>(torch_symbol::kTensorType)();
-  for (const std::uint32_t tag : {13, 14}) {
-    if (const IValue value{list.data(), tag}; is_tensor_list(&value)) return tag;
+  for (const std::uint32_t tag : kListTags) {
+    if (const IValue value{list.data(), tag}; is_tensor_list_(&value)) return tag;
   }
   return 0;
 }
@@ -135,46 +147,71 @@ std::span<const std::int64_t> TorchAbi::sizes_of(Words tensor) const {
   return {rank > kInlineSizes ? words_at(*sizes) : sizes, static_cast<std::size_t>(rank)};
 }
 
+void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
+  const std::span sizes =
+      value.tag == IValue::kTensor ? sizes_of(value.object) : std::span<const std::int64_t>();
+  std::int64_t* room = words.extend(1 + sizes.size());
+  room[0] = std::ssize(sizes);
+  copy_dimensions(sizes.data(), sizes.size(), room + 1);
+}
+
+[[gnu::flatten]] void TorchAbi::add_shapes(std::span<const IValue> inputs, WordScratch& words) const {
+  for (const IValue& input : inputs) {
+    const bool is_list = input.tag >= kListTags.front() && is_tensor_list_(&input);
+    for (const IValue& each : is_list ? input.elements() : std::span(&input, 1)) add_shape(each, words);
+  }
+}
+
 // A FunctionSchema begins with two strings and its arguments. An Argument begins with its name, and ends with
 // its AliasInfo and two flags.
-void TorchAbi::add_schema(Words call, std::string& text) const {
+void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
   const Words arguments = words_at(call[name_at_]) + 2 * string_words();
   const std::size_t count = input_count_(call);
+  // An operator with no arguments still has a schema.
+  if (count == 0) {
+    *text.extend(1) = '\0';
+    return;
+  }
+  const auto size = static_cast<std::size_t>(words_at(arguments[1]) - words_at(arguments[0])) / count;
   for (std::size_t index = 0; index < count; ++index) {
-    const auto size = static_cast<std::size_t>(words_at(arguments[1]) - words_at(arguments[0])) / count;
     const Words argument = words_at(arguments[0]) + index * size;
     const bool is_out = static_cast<std::uint8_t>(argument[size - 1] >> 8) != 0;
-    text.push_back(!is_written(words_at(argument[size - 2])) ? wire::kInput
-                   : is_out                                  ? wire::kOut
-                                                             : wire::kMutated);
-    text.append(reinterpret_cast<const char*>(argument[0])).push_back('\0');
+    const std::string_view argument_name = reinterpret_cast<const char*>(argument[0]);
+    char* room = text.extend(argument_name.size() + 2);
+    room[0] = !is_written(words_at(argument[size - 2])) ? wire::kInput : is_out ? wire::kOut : wire::kMutated;
+    std::memcpy(room + 1, argument_name.data(), argument_name.size() + 1);
   }
-  // An operator with no arguments still has a schema.
-  if (count == 0) text.push_back('\0');
 }
 
-void TorchAbi::add_values(std::span<const IValue> values, std::vector<std::int64_t>& words) const {
+[[gnu::flatten]] void TorchAbi::add_values(std::span<const IValue> values, WordScratch& words) const {
   const std::size_t start = words.size();
   for (const IValue& value : values) add_value(value, 0, words);
-  if (words.size() - start > wire::kMaxValueWords) words.resize(start);
+  if (words.size() - start > wire::kMaxValueWords) words.cut_to(start);
 }
 
-void TorchAbi::add_value(const IValue& value, int depth, std::vector<std::int64_t>& words) const {
+[[gnu::flatten, gnu::noinline]] void TorchAbi::add_list(const IValue& list, int depth,
+                                                        WordScratch& words) const {
+  add_header({.kind = wire::ValueKind::kList, .count = size_of(list.elements())}, words);
+  for (const IValue& element : list.elements()) add_value(element, depth + 1, words);
+}
+
+void TorchAbi::add_value(const IValue& value, int depth, WordScratch& words) const {
   using enum wire::ValueKind;
   const auto bits = reinterpret_cast<std::int64_t>(value.object);
   if (value.tag == IValue::kTensor) {
-    const std::optional<wire::Value> number = number_in(value.object);
-    number ? add_header(*number, words) : add_tensor(value.object, words);
+    if (const std::optional<wire::Value> number = number_in(value.object)) {
+      add_header(*number, words);
+    } else {
+      add_tensor(value.object, words);
+    }
   } else if (value.tag == list_tag_ && depth < wire::kMaxListDepth) {
-    add_header({.kind = kList, .count = size_of(value.elements())}, words);
-    for (const IValue& element : value.elements()) add_value(element, depth + 1, words);
+    add_list(value, depth, words);
   } else if (value.tag == list_tag_ - kStringBeforeList) {
     const auto* text = reinterpret_cast<const char*>(value.object[kFirstMember]);
     const std::size_t size = strnlen(text, wire::kMaxStringBytes);
-    add_header({.kind = kString, .count = static_cast<std::uint32_t>(size)}, words);
-    const std::size_t start = words.size();
-    words.resize(start + (size + sizeof bits - 1) / sizeof bits);
-    std::memcpy(words.data() + start, text, size);
+    const std::size_t text_words = (size + sizeof bits - 1) / sizeof bits;
+    std::memcpy(add_header({.kind = kString, .count = static_cast<std::uint32_t>(size)}, words, text_words),
+                text, size);
   } else if (value.tag == list_tag_ - kBoolBeforeList) {
     add_header({.kind = kBool, .bits = bits & 1}, words);
   } else if (value.tag == list_tag_ + kDeviceAfterList) {
@@ -209,19 +246,21 @@ std::optional<wire::Value> TorchAbi::number_in(Words tensor) const {
   return wire::Value{.kind = type == kLong ? kInt : kDouble, .bits = field<std::int64_t>(data, 0)};
 }
 
-void TorchAbi::add_tensor(Words tensor, std::vector<std::int64_t>& words) const {
+void TorchAbi::add_tensor(Words tensor, WordScratch& words) const {
   using enum wire::ValueKind;
-  if (tensor == undefined_tensor_) return add_header({}, words);
   const std::uint16_t type = std::bit_cast<TypeAndDevice>(tensor[rank_at_ + kTypeAndDevice]).type;
-  if (!is_strided_memory(tensor) || type > UINT8_MAX) return add_header({.kind = kUnreadable}, words);
+  if (!is_strided_memory(tensor) || type > UINT8_MAX) {
+    add_header({.kind = tensor == undefined_tensor_ ? kNone : kUnreadable}, words);
+    return;
+  }
   const std::span sizes = sizes_of(tensor);
-  const Words strides = sizes.data() + std::max<std::size_t>(sizes.size(), kInlineSizes);
-  add_header({kTensor, static_cast<std::uint8_t>(type), 0, size_of(sizes),
-              words_at(tensor[kFirstMember])[kFirstMember]},
-             words);
-  words.push_back(tensor[rank_at_ + kStorageOffset]);
-  words.insert(words.end(), sizes.begin(), sizes.end());
-  words.insert(words.end(), strides, strides + sizes.size());
+  const std::size_t rank = sizes.size();
+  const wire::Value header{kTensor, static_cast<std::uint8_t>(type), 0, size_of(sizes),
+                           words_at(tensor[kFirstMember])[kFirstMember]};
+  std::int64_t* room = add_header(header, words, 1 + 2 * rank);
+  room[0] = tensor[rank_at_ + kStorageOffset];
+  copy_dimensions(sizes.data(), rank, room + 1);
+  copy_dimensions(sizes.data() + std::max<std::size_t>(rank, kInlineSizes), rank, room + 1 + rank);
 }
 
 // Before PyTorch 2.10, a flag comes before the tensor.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "shim/python/frames.h"
+#include "shim/tensors/scratch.h"
 #include "wire/tensors.h"
 
 namespace kspy::shim {
@@ -32,18 +33,17 @@ class TorchAbi {
 
   const char* (*name)(Words call) = nullptr;
   bool (*is_async)(Words call) = nullptr;
-  bool (*is_tensor_list)(const IValue*) = nullptr;
   std::uint64_t (*thread_id)() = nullptr;
   bool has_values = false;
 
-  // The inputs are gone once the observers have seen the call start.
+  // PyTorch destroys these once the observers have seen the call start, so a launch comes too late for them.
   std::span<const IValue> inputs_of(Words call) const {
     return last_of(
         {reinterpret_cast<const IValue*>(call[inputs_at_]), static_cast<std::size_t>(call[inputs_at_ + 1])},
         input_count_(call));
   }
-  // Empty for an undefined or a nested tensor.
-  std::span<const std::int64_t> sizes_of(Words tensor) const;
+  // Appends the shapes that wire::OriginEvent describes.
+  void add_shapes(std::span<const IValue> inputs, WordScratch& words) const;
 
   // The rest needs find_values.
   std::span<const IValue> outputs_of(Words call) const {
@@ -61,9 +61,9 @@ class TorchAbi {
   }
 
   // These append what wire/tensors.h describes. Values that are too large together are left out.
-  void add_schema(Words call, std::string& text) const;
-  void add_values(std::span<const IValue> values, std::vector<std::int64_t>& words) const;
-  void add_tensor(Words tensor, std::vector<std::int64_t>& words) const;
+  void add_schema(Words call, Scratch<char>& text) const;
+  void add_values(std::span<const IValue> values, WordScratch& words) const;
+  void add_tensor(Words tensor, WordScratch& words) const;
 
   // Null if the object is no torch.Tensor.
   Words tensor_in(const PythonOffsets& offsets, Object object) const;
@@ -76,7 +76,11 @@ class TorchAbi {
     return stack.last(std::min(count, stack.size()));
   }
 
-  void add_value(const IValue& value, int depth, std::vector<std::int64_t>& words) const;
+  // Empty for an undefined or a nested tensor.
+  std::span<const std::int64_t> sizes_of(Words tensor) const;
+  void add_shape(const IValue& value, WordScratch& words) const;
+  void add_list(const IValue& list, int depth, WordScratch& words) const;
+  void add_value(const IValue& value, int depth, WordScratch& words) const;
   std::optional<wire::Value> number_in(Words tensor) const;
   bool is_strided_memory(Words tensor) const;
   std::uint32_t find_list_tag() const;
@@ -85,6 +89,7 @@ class TorchAbi {
 
   Words undefined_tensor_ = nullptr, nested_vtable_ = nullptr, plain_vtable_ = nullptr;
   const Object* python_class_ = nullptr;
+  bool (*is_tensor_list_)(const IValue*) = nullptr;
   std::size_t (*input_count_)(Words call) = nullptr;
   std::size_t (*output_count_)(Words call) = nullptr;
   std::size_t name_at_ = 0, inputs_at_ = 0, outputs_at_ = 0;  // In words, in a RecordFunction.
