@@ -26,6 +26,7 @@ struct Kernel {
   bool may_launch_from_device = false;
   bool has_plain_names = false;  // They need no escapes in JSON.
   std::vector<binary::Param> params;
+  std::vector<record::NamedValue> constants;  // Triton's.
   wire::KernelEvent event{};
   mutable Definition definition;
   mutable std::uint64_t* label_count = nullptr;  // In the log's counts, to save a search for each launch.

@@ -3,8 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <numeric>
+
+#include "binary/bytes.h"
 
 namespace kspy::record {
 namespace {
@@ -15,11 +16,6 @@ constexpr std::size_t kMaxSeenNameBytes = 300;
 constexpr std::size_t kMaxComparedBytes = 100;
 
 constexpr std::size_t kClosestShown = 3;
-
-bool read_whole_number(std::string_view digits, std::uint64_t& number) {
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
-  return error == std::errc() && end == digits.end();
-}
 
 // The fewest edits that turn `query` into some part of `name`, in any letter case.
 std::size_t edits_to_part(std::string_view query, std::string_view name) {
@@ -43,9 +39,8 @@ std::size_t edits_to_part(std::string_view query, std::string_view name) {
 
 TensorQuery::TensorQuery(std::string_view text) : path_(text) {
   constexpr std::string_view kPrefix = "buf";
-  std::uint64_t id = 0;
-  text = text.substr(0, text.find('+'));  // As `kspy print` shows a pointer into the buffer.
-  if (text.starts_with(kPrefix) && read_whole_number(text.substr(kPrefix.size()), id)) buffer_id_ = id;
+  if (text.starts_with(kPrefix))
+    buffer_id_ = binary::whole_number<std::uint64_t>(text.substr(kPrefix.size()));
 }
 
 bool TensorQuery::matches(std::string_view name, std::optional<std::uint64_t> buffer_id) const {
@@ -56,7 +51,9 @@ bool TensorQuery::matches(std::string_view name, std::optional<std::uint64_t> bu
 
 SeqRange SeqRange::parse(std::string_view text) {
   const auto read = [](std::string_view digits, std::uint64_t& number) {
-    return digits.empty() || read_whole_number(digits, number);
+    const auto found = digits.empty() ? number : binary::whole_number<std::uint64_t>(digits);
+    number = found.value_or(0);
+    return found.has_value();
   };
   SeqRange range;
   const std::size_t colon = text.find(':');

@@ -1,5 +1,6 @@
 #include "wire/ring_writer.h"
 
+#include <algorithm>
 #include <cerrno>
 
 namespace kspy::wire {
@@ -52,20 +53,25 @@ bool RingWriter::wait_for_room(std::uint64_t end) {
 void RingWriter::send(EventKind kind, std::initializer_list<Bytes> pieces) {
   PartEvent part{.kind = kind};
   for (const Bytes piece : pieces) part.total += piece.size();
-  const bool is_split = part.total > kMaxEventBytes;
-  const std::size_t header = is_split ? sizeof part : 0;
+  if (part.total <= kMaxEventBytes) {
+    const Slot slot = reserve(kind, part.total);
+    if (!slot) return;
+    std::byte* room = payload(slot);
+    for (const Bytes piece : pieces) room = std::ranges::copy(piece, room).out;
+    return publish(slot, SlotState::kDone);
+  }
   const Bytes* next = pieces.begin();
   Bytes piece;
   do {
-    const std::size_t size = std::min(part.total - part.offset, kMaxEventBytes - header);
-    const Slot slot = reserve(is_split ? EventKind::kPart : kind, header + size);
+    const std::size_t size = std::min(part.total - part.offset, kMaxEventBytes - sizeof part);
+    const Slot slot = reserve(EventKind::kPart, sizeof part + size);
     if (!slot) return;
     if (part.offset == 0) part.first_position = slot.position;
-    std::memcpy(payload(slot), &part, header);
+    std::memcpy(payload(slot), &part, sizeof part);
     for (std::size_t copied = 0; copied < size;) {
       while (piece.empty()) piece = *next++;
       const std::size_t count = std::min(piece.size(), size - copied);
-      std::memcpy(payload(slot) + header + copied, piece.data(), count);
+      std::memcpy(payload(slot) + sizeof part + copied, piece.data(), count);
       piece = piece.subspan(count);
       copied += count;
     }

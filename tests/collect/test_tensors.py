@@ -5,7 +5,7 @@ import os
 import signal
 import textwrap
 
-from harness import PROGRAMS, await_ready, of_type, script, torch_on_mock, wait_until
+from harness import LIBRARY, PROGRAMS, await_ready, of_type, script, torch_on_mock, wait_until
 
 TENSORS = {"tensors": True}
 
@@ -233,6 +233,26 @@ def test_what_could_mislead(pytorch):
     assert [launch["layer"] for launch in parts["shared"]] == ["0", "0.down", "0.act", "1", "1.down", "1"]
     assert names(parts["shared"]) == {"0.down.weight", "1.down.weight"} and names(parts["flat"]) == set()
     assert [launch.get("layer") for launch in parts["backward"] if launch["op"] == "aten::sin"] == [None] * 2
+
+
+def test_tritons_launch_takes_no_gil_inside_another_tools_wrapper(pytorch):
+    """A module that has run no operator gets its layer only if its launch takes the GIL."""
+    source = """
+        def __call__(entry, arguments, *args): assert entry(operate, *[1] * 6, 0, None, arguments, None) == 0
+        __call__.__code__ = __call__.__code__.replace(co_filename="/triton/backends/nvidia/driver.py")
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+        for entry in resolve("cuLaunchKernel", "linked"), library.cuLaunchKernel:
+            outer, values = nn.Sequential(nn.Module()), [c_void_p(x.data_ptr())] * POINTERS
+            outer[0].forward = lambda x: __call__(entry, pointers(values), x)
+            outer(x)
+        """
+    pytorch.preload = True
+    env = {"LD_PRELOAD": f"{PROGRAMS}/libother_tool.so {LIBRARY}", "TOOL_LOOKS_IN": "next"}
+    run = pytorch.trace(with_model(source), TENSORS, env)
+    assert [(launch.get("layer"), tensors(launch)[0]["shape"]) for launch in run.launches] == [
+        (None, [5, 4]),
+        ("0", [5, 4]),
+    ]
 
 
 def test_unusual_tensors_give_less_and_one_message(pytorch):

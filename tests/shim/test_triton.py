@@ -20,7 +20,7 @@ EVERYTHING = (
     SCALE
     + """
 scale[(3,)](x[1:, 2:], x[3], out, 30, 50, 1.5, False, BLOCK=128, num_warps=2)
-more = (1.5, "text", None, 1 << 70, (True, 2), int)
+more = (1.5, "text", None, 1 << 70, (True, 2), int, torch.float16)
 nested[(1,)](Pair(x.T, 7), (5, 1, 9), tensor(2, dtype=torch.int16), 1 << 40, tl.float16, double, more)
 
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -136,7 +136,8 @@ def check_nested(run):
     assert (known["sizes[1]"], known["KIND"], known["APPLY"]) == (1, "fp16", "double")
     more = [each for each in kernel_of(run, launch)["constants"] if each["name"].startswith("MORE")]
     texts = [{"value": 1.5}, {"value": "text"}, {}, {"value": str(1 << 70)}]
-    assert more == [{"name": "MORE", "fields": [*texts, {"values": [True, 2]}, {"value": "<type>"}]}]
+    objects = [{"value": "<type>"}, {"value": "torch.float16"}]
+    assert more == [{"name": "MORE", "fields": [*texts, {"values": [True, 2]}, *objects]}]
 
 
 def check_descriptors(run):

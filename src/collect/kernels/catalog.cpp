@@ -6,7 +6,6 @@
 #include "binary/line_table.h"
 #include "binary/ptx.h"
 #include "binary/pytorch.h"
-#include "collect/kernels/triton.h"
 #include "log/secrets.h"
 #include "record/writer.h"
 
@@ -83,17 +82,6 @@ std::string extension_of(const std::string& name) {
   return is_plain ? extension : ".cu";
 }
 
-void cut_lists(record::NamedValue& value) {
-  const auto cut = [&value](auto& list) {
-    if (!list || list->size() <= kShortList) return;
-    list->resize(kShortList);
-    value.truncated = true;
-  };
-  cut(value.values);
-  cut(value.members);
-  if (value.members) std::ranges::for_each(*value.members, cut_lists);
-}
-
 }  // namespace
 
 KernelCatalog::KernelCatalog(const TraceOptions& options, SavedFiles code)
@@ -130,11 +118,11 @@ void KernelCatalog::answer_request(Kernel& kernel, Channel& channel) try {
   channel.reply(kernel.event.request, std::nullopt);
 }
 
-void KernelCatalog::apply_triton(const Kernel& kernel, std::vector<decode::Field>& fields) {
-  const std::optional<wire::Bytes> values = images_.triton_values_of(kernel.event.image);
+void KernelCatalog::apply_triton(const Kernel& kernel, const std::optional<TritonKernel>& triton,
+                                 std::vector<decode::Field>& fields) {
   // That is how Inductor names its kernels.
-  if (!values && !kernel.name.mangled.starts_with("triton_")) return;
-  if (values && TritonKernel(*values).describe(fields)) return;
+  if (!triton && !kernel.name.mangled.starts_with("triton_")) return;
+  if (triton && triton->describe(fields)) return;
   if (std::exchange(has_met_unnamed_triton_, true)) return;
   triton_notice_ = fmt::format(
       "some Triton kernels have no names or types for their parameters. kspy reads those as Triton 3.0 to "
@@ -143,7 +131,7 @@ void KernelCatalog::apply_triton(const Kernel& kernel, std::vector<decode::Field
       kernel.name.label);
 }
 
-void KernelCatalog::describe(Kernel& kernel) {
+void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& triton) {
   if (!layouts_) {
     layouts_ = decode::Layouts::built_in();
     for (const std::string& file : options_.layout_files) layouts_->add(file);
@@ -170,7 +158,7 @@ void KernelCatalog::describe(Kernel& kernel) {
             binary::kOldestPyTorch.text(), binary::kNewestPyTorch.text(), misfit);
       }};
   std::vector<decode::Field> fields = decode::describe_arguments(kernel.name, kernel.params, sources);
-  apply_triton(kernel, fields);
+  apply_triton(kernel, triton, fields);
   kernel.arguments.emplace(std::move(fields), options_.arguments);
   if (options_.arguments != ArgumentDetail::kNone) {
     KernelCode& code = kernel.code.emplace(kernel.arguments->fields());
@@ -201,7 +189,11 @@ std::optional<record::LayoutCheck> KernelCatalog::define(wire::Bytes bytes, Chan
     known = event.image = event.image != wire::kUnknownImage ? event.image : known;
   }
   select(*kernel);
-  if (kernel->layout_error.empty() && kernel->is_selected) describe(*kernel);
+  const std::optional<TritonKernel> triton(images_.triton_values_of(event.image));
+  if (triton)
+    kernel->constants =
+        triton->constants(options_.arguments == ArgumentDetail::kFull ? SIZE_MAX : kShortList);
+  if (kernel->layout_error.empty() && kernel->is_selected) describe(*kernel, triton);
   kernels_[event.id] = kernel;
 
   if (!options_.check_layouts || event.source != wire::LayoutSource::kDriver) return std::nullopt;
@@ -275,9 +267,7 @@ void KernelCatalog::prepare_record(const Launch& launch, const Author& author) {
     gather_pointers(kernel.arguments->fields(), &decode::Pointee::is_const, record.read_only);
     gather_pointers(kernel.arguments->fields(), &decode::Pointee::is_output, record.write_only);
   }
-  if (const std::optional<wire::Bytes> values = images_.triton_values_of(event.image))
-    record.constants = TritonKernel(*values).constants();
-  if (options_.arguments != ArgumentDetail::kFull) std::ranges::for_each(record.constants, cut_lists);
+  record.constants = kernel.constants;
   if (const ImageFile* file = images_.file_of(event.image))
     record.library = {file->path, file->offset, file->identity.size, file->identity.modified_ns / 1000};
   const std::optional<Compilation> compilation = compilations_.source_of(event.image);

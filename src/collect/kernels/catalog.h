@@ -3,6 +3,7 @@
 
 #include "collect/channel.h"
 #include "collect/kernels/images.h"
+#include "collect/kernels/triton.h"
 #include "collect/launch.h"
 #include "collect/output/shared_log.h"
 #include "decode/layouts.h"
@@ -42,8 +43,9 @@ class KernelCatalog {
   std::vector<binary::Param> read_layout(const Kernel& kernel);
   void answer_request(Kernel& kernel, Channel& channel);
   void select(Kernel& kernel) const;
-  void describe(Kernel& kernel);
-  void apply_triton(const Kernel& kernel, std::vector<decode::Field>& fields);
+  void describe(Kernel& kernel, const std::optional<TritonKernel>& triton);
+  void apply_triton(const Kernel& kernel, const std::optional<TritonKernel>& triton,
+                    std::vector<decode::Field>& fields);
   binary::Bytes code_of(const Kernel& kernel, binary::CodeKind kind);
   void save_code(const Kernel& kernel, const std::optional<Compilation>& compilation, record::Kernel& record);
 

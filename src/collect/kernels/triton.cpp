@@ -5,6 +5,8 @@
 #include <bit>
 #include <map>
 
+#include "collect/tensors/values.h"
+
 namespace kspy::collect {
 namespace {
 
@@ -58,20 +60,13 @@ std::string_view str_of(const NamedValue& value) {
 bool is_scalar(const NamedValue& value) { return value.value.index() != 0; }
 
 // In the form of `op_args`.
-NamedValue as_constant(std::string name, const NamedValue& value) {
-  NamedValue constant{.name = std::move(name), .value = value.value};
-  if (str_of(value).size() > kMaxConstantTextBytes) constant.value = std::string("<str>");
-  if (!value.members) return constant;
-  std::vector<NamedValue> members;
-  members.reserve(value.members->size());
-  for (const NamedValue& member : *value.members) members.push_back(as_constant(member.name, member));
-  if (std::ranges::all_of(members, [](const auto& each) { return is_scalar(each) && each.name.empty(); })) {
-    constant.values.emplace().reserve(members.size());
-    for (NamedValue& member : members) constant.values->push_back(std::move(member.value));
-  } else {
-    constant.members = std::move(members);
-  }
-  return constant;
+NamedValue as_constant(NamedValue value, std::size_t most_elements) {
+  if (str_of(value).size() > kMaxConstantTextBytes) value.value = std::string("<str>");
+  if (!value.members) return value;
+  for (NamedValue& member : *value.members) member = as_constant(std::move(member), most_elements);
+  NamedValue list = list_of(std::move(*value.members), most_elements);
+  list.name = std::move(value.name);
+  return list;
 }
 
 // The arguments in the kernel's source, with each tuple taken apart.
@@ -100,8 +95,10 @@ class TritonArguments {
 
  private:
   void add(const std::string& name, const std::string& key, const NamedValue& type) {
-    if (const NamedValue* constant = find_item(constants_, key))
-      return constants.push_back(as_constant(name, *constant));
+    if (const NamedValue* constant = find_item(constants_, key)) {
+      constants.emplace_back(*constant).name = name;
+      return;
+    }
     if (is_scalar(type) && !str_of(type).starts_with("constexpr")) passed.push_back({name, str_of(type)});
     for (std::size_t index = 0; const NamedValue& element : items_of(type)) {
       add(element.name.empty() ? fmt::format("{}[{}]", name, index) : name + '.' + element.name,
@@ -276,14 +273,15 @@ bool TritonKernel::describe(std::vector<decode::Field>& fields) const {
   return true;
 }
 
-std::vector<NamedValue> TritonKernel::constants() const {
+std::vector<NamedValue> TritonKernel::constants(std::size_t most_elements) const {
   std::vector<NamedValue> constants = TritonArguments(values_).constants;
   for (const char* name : {"num_warps", "num_ctas", "num_stages", "maxnreg", "enable_fp_fusion"}) {
     const NamedValue& option = item_of(item_of(values_, "options"), name);
     // A kernel can also take an option as a constexpr.
     if (is_scalar(option) && std::ranges::count(constants, name, &NamedValue::name) == 0)
-      constants.push_back(as_constant(name, option));
+      constants.push_back(option);
   }
+  for (NamedValue& constant : constants) constant = as_constant(std::move(constant), most_elements);
   return constants;
 }
 

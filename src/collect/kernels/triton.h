@@ -18,7 +18,8 @@ class TritonKernel {
   bool describe(std::vector<decode::Field>& fields) const;
 
   // The arguments that were compiled in, in the order of the source, and then the launch options.
-  std::vector<record::NamedValue> constants() const;
+  // Lists are cut after `most_elements`.
+  std::vector<record::NamedValue> constants(std::size_t most_elements = SIZE_MAX) const;
 
  private:
   record::NamedValue values_;  // Every list is in `members`.

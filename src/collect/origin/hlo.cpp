@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <charconv>
 #include <map>
 #include <numeric>
 
+#include "binary/bytes.h"
 #include "wire/annotations.h"
 
 namespace kspy::collect {
@@ -62,10 +62,8 @@ std::optional<std::string_view> take_balanced(std::string_view& text, char end) 
 }
 
 std::optional<std::uint64_t> take_number(std::string_view& text) {
-  std::uint64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc()) return std::nullopt;
-  text.remove_prefix(static_cast<std::size_t>(end - text.data()));
+  const auto number = binary::leading_number<std::uint64_t>(text);
+  while (number && !text.empty() && binary::is_digit(text.front())) text.remove_prefix(1);
   return number;
 }
 

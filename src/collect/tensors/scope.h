@@ -22,7 +22,6 @@ struct OperatorCall {
   bool is_open = false;             // Its outputs are still to come.
   bool has_helpers = false;         // Operators within it may have written its outputs too.
   std::uint32_t launches = 0;
-  std::uint64_t last_seq = UINT64_MAX;
   std::int64_t awaited_since_us = 0;
 };
 

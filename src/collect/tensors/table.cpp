@@ -78,8 +78,17 @@ std::vector<SeenTensor> TensorTable::read_tensors(wire::Bytes bytes, std::string
 void TensorTable::remember(std::span<const SeenTensor> tensors) {
   if (remembered_.size() > kMaxRemembered) remembered_ = {};
   for (const SeenTensor& each : tensors) {
-    if (each.buffer_id != 0)
+    if (each.buffer_id == 0) continue;
+    // Most tensors take the very place of an earlier one, whose entry serves again if no other piece shares
+    // it.
+    const auto earlier = remembered_.overlapping(each.range.address, each.range.end());
+    if (const auto first = earlier.begin(); first != earlier.end() && first->first == each.range.address &&
+                                            first->second.end == each.range.end() &&
+                                            first->second.value.use_count() == 1) {
+      *first->second.value = each;
+    } else {
       remembered_.assign(each.range.address, each.range.end(), std::make_shared<SeenTensor>(each));
+    }
   }
 }
 
@@ -166,11 +175,9 @@ std::shared_ptr<TensorScope> TensorTable::scope_of(std::uint32_t tid) {
                                                           : std::make_shared<TensorScope>();
 }
 
-void TensorTable::recall(Launch& launch) {
+void TensorTable::recall(Launch& launch, bool is_retold) {
   TensorScope& scope = *launch.origin.tensors;
-  // The driver's hook can retell a launch that the runtime's has told.
-  if (scope.call && std::exchange(scope.call->last_seq, launch.seq) != launch.seq) ++scope.call->launches;
-  if (scope.call && launch.is_graph_capture()) scope.call->last_seq = UINT64_MAX;
+  if (scope.call && !is_retold) ++scope.call->launches;
   for (const auto& [offset, buffer] : launch.bindings) {
     TensorScope::Recalled recalled{launch.word_at(offset)};
     ByteRange range{recalled.address, 1};

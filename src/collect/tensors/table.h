@@ -23,7 +23,8 @@ class TensorTable {
   // For the launch that the thread makes now.
   std::shared_ptr<TensorScope> scope_of(std::uint32_t tid);
   // Adds to the launch's scope what is known of its pointers' memory, and names its GEMM's operands.
-  void recall(Launch& launch);
+  // `is_retold` if the driver's hook tells a launch that the runtime's has told.
+  void recall(Launch& launch, bool is_retold);
 
   bool has_met_unreadable() const { return has_met_unreadable_; }
 
@@ -51,7 +52,7 @@ class TensorTable {
   const TraceOptions& options_;
   std::unordered_map<std::uint32_t, Thread> threads_;
   std::unordered_map<std::uint64_t, std::deque<Forward>> forwards_;  // By PyTorch's number of the thread.
-  RangeMap<std::shared_ptr<const SeenTensor>> remembered_;
+  RangeMap<std::shared_ptr<SeenTensor>> remembered_;
   RangeMap<Name> names_;
   std::unordered_map<std::uint64_t, std::uint64_t> reading_by_model_;  // The latest reading of its names.
   std::uint64_t readings_ = 0;

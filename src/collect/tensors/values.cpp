@@ -59,6 +59,19 @@ std::string_view dtype_of(std::int64_t scalar_type) {
   return type != nullptr ? type->dtype : "";
 }
 
+record::NamedValue list_of(std::vector<record::NamedValue> elements, std::size_t most_elements) {
+  record::NamedValue list{.truncated = elements.size() > most_elements};
+  if (list.truncated) elements.resize(most_elements);
+  if (std::ranges::all_of(elements,
+                          [](const auto& each) { return each.value.index() != 0 && each.name.empty(); })) {
+    list.values.emplace().reserve(elements.size());
+    for (record::NamedValue& element : elements) list.values->push_back(std::move(element.value));
+  } else {
+    list.members = std::move(elements);
+  }
+  return list;
+}
+
 record::NamedValue ValueReader::next(std::string_view access, int depth) {
   using enum wire::ValueKind;
   const wire::Value header = wire::take<wire::Value>(bytes_).value_or(wire::Value());
@@ -80,19 +93,13 @@ record::NamedValue ValueReader::next(std::string_view access, int depth) {
 }
 
 record::NamedValue ValueReader::read_list(const wire::Value& header, std::string_view access, int depth) {
-  record::NamedValue list{.truncated = header.count > most_elements_};
   std::vector<record::NamedValue> elements;
   for (std::uint32_t index = 0; index < header.count && !is_done(); ++index) {
     record::NamedValue element = next(access, depth + 1);
-    if (index < most_elements_) elements.push_back(std::move(element));
+    // One more than is kept shows that the list is cut.
+    if (index <= most_elements_) elements.push_back(std::move(element));
   }
-  if (std::ranges::all_of(elements, [](const auto& each) { return each.value.index() != 0; })) {
-    list.values.emplace().reserve(elements.size());
-    for (record::NamedValue& element : elements) list.values->push_back(std::move(element.value));
-  } else {
-    list.members = std::move(elements);
-  }
-  return list;
+  return list_of(std::move(elements), most_elements_);
 }
 
 std::optional<record::Tensor> ValueReader::read_tensor(const wire::Value& header, std::string_view access) {

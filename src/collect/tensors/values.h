@@ -33,6 +33,10 @@ class ValueReader {
   std::size_t most_elements_;
 };
 
+// The first `most_elements` of a list: as `values` if they are all scalars with no name, or else as
+// `members`.
+record::NamedValue list_of(std::vector<record::NamedValue> elements, std::size_t most_elements);
+
 // As `dtype` is spelled, for a c10::ScalarType. Empty if kspy does not know it.
 std::string_view dtype_of(std::int64_t scalar_type);
 

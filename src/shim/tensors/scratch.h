@@ -7,29 +7,32 @@ namespace kspy::shim {
 
 // The caller writes in place. With a vector's `insert`, copying a few words costs more than reading them.
 template <typename T>
-class Scratch {
+class Scratch : Scoped {
  public:
   const T* begin() const { return room_.data(); }
-  const T* end() const { return room_.data() + size_; }
-  std::size_t size() const { return size_; }
-  bool empty() const { return size_ == 0; }
+  const T* end() const { return end_; }
+  std::size_t size() const { return static_cast<std::size_t>(end() - begin()); }
+  bool empty() const { return end() == begin(); }
   std::span<const T> from(std::size_t start) const { return {begin() + start, end()}; }
 
   // The new elements hold anything. The pointer is valid until the next call.
   T* extend(std::size_t count) {
-    const std::size_t start = std::exchange(size_, size_ + count);
-    if (size_ > room_.size()) [[unlikely]]
-      grow();
-    return room_.data() + start;
+    if (static_cast<std::size_t>(room_.data() + room_.size() - end_) < count) [[unlikely]]
+      grow(count);
+    return std::exchange(end_, end_ + count);
   }
-  void cut_to(std::size_t size) { size_ = size; }
-  void clear() { size_ = 0; }
+  void cut_to(std::size_t count) { end_ = room_.data() + count; }
+  void clear() { cut_to(0); }
 
  private:
-  [[gnu::cold, gnu::noinline]] void grow() { room_.resize(2 * size_); }
+  [[gnu::cold, gnu::noinline]] void grow(std::size_t count) {
+    const std::size_t used = size();
+    room_.resize(2 * (used + count));
+    cut_to(used);
+  }
 
   std::vector<T> room_;
-  std::size_t size_ = 0;
+  T* end_ = nullptr;
 };
 
 using WordScratch = Scratch<std::int64_t>;

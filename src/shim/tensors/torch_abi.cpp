@@ -26,7 +26,7 @@ struct TypeAndDevice {
 };
 
 // Tags of an IValue. The later ones have moved between releases, so they count from the list's.
-constexpr std::uint32_t kDoubleTag = 3, kIntTag = 5;
+constexpr std::uint32_t kNoneTag = 0, kDoubleTag = 3, kIntTag = 5;
 constexpr std::array<std::uint32_t, 2> kListTags = {13, 14};
 constexpr std::uint32_t kBoolBeforeList = 4, kStringBeforeList = 2, kDeviceAfterList = 4;
 
@@ -43,7 +43,9 @@ bool is_defined(std::string_view symbol) { return first_definition(symbol) != nu
 std::int64_t* add_header(const wire::Value& value, WordScratch& words, std::size_t following = 0) {
   constexpr std::size_t kHeaderWords = sizeof value / sizeof(std::int64_t);
   std::int64_t* room = words.extend(kHeaderWords + following);
-  std::memcpy(room, &value, sizeof value);
+  const auto header = std::bit_cast<std::array<std::int64_t, kHeaderWords>>(value);
+  room[0] = header[0];
+  room[1] = header[1];
   return room + kHeaderWords;
 }
 
@@ -113,6 +115,7 @@ bool TorchAbi::find_shapes() {
   rank_at_ = find_rank(undefined_tensor_);
   const std::size_t count_at = rank_at_ != 0 ? word_read_by(input_count_(kProbe.data())) : 0;
   inputs_at_ = count_at - 1;
+  if (count_at != 0 && is_defined(torch_symbol::kTensorType)) list_tag_ = find_list_tag();
   return count_at != 0;
 }
 
@@ -124,7 +127,6 @@ bool TorchAbi::find_values() {
   name_at_ = word_read_by(number_of(name(kProbe.data())));
   output_count_ = first_definition<std::size_t(Words)>(torch_symbol::kNumOutputs);
   outputs_at_ = vector_measured_by(output_count_(kProbe.data()));
-  list_tag_ = find_list_tag();
   has_values = (string_words() == 1 || string_words() == 4) && outputs_at_ > inputs_at_ && list_tag_ != 0;
   return has_values;
 }
@@ -147,9 +149,20 @@ std::span<const std::int64_t> TorchAbi::sizes_of(Words tensor) const {
   return {rank > kInlineSizes ? words_at(*sizes) : sizes, static_cast<std::size_t>(rank)};
 }
 
+// PyTorch's own test compares types, which is slow, and most lists are sizes.
+bool TorchAbi::is_tensor_list(const IValue& value) const {
+  if (value.tag < kListTags.front()) return false;
+  const bool has_integers =
+      value.tag == list_tag_ && !value.elements().empty() && value.elements()[0].tag == kIntTag;
+  return !has_integers && is_tensor_list_(&value);
+}
+
 void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
-  const std::span sizes =
-      value.tag == IValue::kTensor ? sizes_of(value.object) : std::span<const std::int64_t>();
+  if (value.tag != IValue::kTensor) {
+    *words.extend(1) = 0;
+    return;
+  }
+  const std::span sizes = sizes_of(value.object);
   std::int64_t* room = words.extend(1 + sizes.size());
   room[0] = std::ssize(sizes);
   copy_dimensions(sizes.data(), sizes.size(), room + 1);
@@ -157,8 +170,11 @@ void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
 
 [[gnu::flatten]] void TorchAbi::add_shapes(std::span<const IValue> inputs, WordScratch& words) const {
   for (const IValue& input : inputs) {
-    const bool is_list = input.tag >= kListTags.front() && is_tensor_list_(&input);
-    for (const IValue& each : is_list ? input.elements() : std::span(&input, 1)) add_shape(each, words);
+    if (is_tensor_list(input)) {
+      for (const IValue& element : input.elements()) add_shape(element, words);
+    } else {
+      add_shape(input, words);
+    }
   }
 }
 
@@ -198,7 +214,9 @@ void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
 void TorchAbi::add_value(const IValue& value, int depth, WordScratch& words) const {
   using enum wire::ValueKind;
   const auto bits = reinterpret_cast<std::int64_t>(value.object);
-  if (value.tag == IValue::kTensor) {
+  if (value.tag == kIntTag || value.tag == kNoneTag) {
+    add_header({.kind = value.tag == kIntTag ? kInt : kNone, .bits = bits}, words);
+  } else if (value.tag == IValue::kTensor) {
     if (const std::optional<wire::Value> number = number_in(value.object)) {
       add_header(*number, words);
     } else {
@@ -217,11 +235,7 @@ void TorchAbi::add_value(const IValue& value, int depth, WordScratch& words) con
   } else if (value.tag == list_tag_ + kDeviceAfterList) {
     add_header({.kind = kDevice, .bits = bits}, words);
   } else {
-    add_header({.kind = value.tag == kIntTag      ? kInt
-                        : value.tag == kDoubleTag ? kDouble
-                                                  : kNone,
-                .bits = bits},
-               words);
+    add_header({.kind = value.tag == kDoubleTag ? kDouble : kNone, .bits = bits}, words);
   }
 }
 

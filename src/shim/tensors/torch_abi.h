@@ -79,6 +79,7 @@ class TorchAbi {
   // Empty for an undefined or a nested tensor.
   std::span<const std::int64_t> sizes_of(Words tensor) const;
   void add_shape(const IValue& value, WordScratch& words) const;
+  bool is_tensor_list(const IValue& value) const;
   void add_list(const IValue& list, int depth, WordScratch& words) const;
   void add_value(const IValue& value, int depth, WordScratch& words) const;
   std::optional<wire::Value> number_in(Words tensor) const;

@@ -31,8 +31,10 @@ CUresult allocate(CUdeviceptr* address, size_t size) {
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void** params, void** extra) {
-  return next<decltype(cuLaunchKernel)>("cuLaunchKernel")(function, gx, gy, gz, bx, by, bz, shared, stream,
-                                                          params, extra);
+  // No tail call, as in a tool that holds a lock meanwhile.
+  const volatile CUresult result = next<decltype(cuLaunchKernel)>("cuLaunchKernel")(
+      function, gx, gy, gz, bx, by, bz, shared, stream, params, extra);
+  return result;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) { return allocate(address, size); }
