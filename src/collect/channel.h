@@ -30,6 +30,9 @@ class Channel {
                                               wire::Bytes /*details*/, std::span<std::byte> /*answer*/) {
     return std::nullopt;
   }
+
+  // Where the GPU leaves its marks and tallies. Null unless an option needs it. It outlasts the process.
+  virtual wire::PinnedArea* pinned() const { return nullptr; }
 };
 
 }  // namespace kspy::collect

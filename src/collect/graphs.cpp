@@ -158,7 +158,10 @@ void GraphTable::apply(const wire::GraphEvent& event) {
   std::vector<GraphNode> staged = std::move(staged_[event.graph]);
   staged_.erase(event.graph);
   if (event.change == wire::GraphChange::kInstantiated) {
-    Graph& graph = graphs_[event.graph] = {.id = ++last_id_, .nodes = std::move(staged)};
+    Graph& graph = graphs_[event.graph] = {.id = ++last_id_,
+                                           .nodes = std::move(staged),
+                                           .probing = event.probing,
+                                           .first_mark = event.first_mark};
     for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
       graph.index_by_handle.emplace(graph.nodes[index].event.node, index);
       graph.has_conditional |= graph.nodes[index].kind() == NodeKind::kConditional;

@@ -27,6 +27,8 @@ struct Graph {
   std::unordered_map<std::uint64_t, std::size_t> index_by_handle;
   bool is_stale = false;  // An update could not be matched to its nodes.
   bool has_conditional = false;
+  wire::Probing probing = wire::Probing::kNotAsked;
+  std::uint32_t first_mark = 0;
   // Some node's buffer is not as it was when the graph was built, as of this BufferMap::graph_epoch().
   bool has_changed_buffers = false;
   std::uint64_t epoch = 0;

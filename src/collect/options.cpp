@@ -10,6 +10,7 @@ void TraceOptions::settle() {
         "--last drops the earlier records that --memory and --capture need, so it goes with neither");
   tensors = tensors || !layers.empty();
   ops = ops || tensors;
+  stack = stack || locate;
   if (capture.empty()) return;
   if (!output.empty() || !code.empty())
     throw std::invalid_argument(

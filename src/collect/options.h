@@ -54,6 +54,7 @@ struct TraceOptions : record::LaunchQueries {
   bool is_max_values_given = false;
   bool stats = false;
   bool sync = false;
+  bool locate = false;
   bool check_finite = false;
   bool check_infinities = false;
   bool check_layouts = false;

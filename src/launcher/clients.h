@@ -59,6 +59,8 @@ class Clients {
                             .records_operators = options.ops,
                             .records_tensors = options.tensors,
                             .records_times = options.time,
+                            .marks_progress = options.locate,
+                            .scans_launches = false,
                             .instrumentation = options.instrumentation()};
     page_->come_alive();
   }

@@ -47,6 +47,7 @@ Session::Session(collect::TraceOptions options, const wire::CollectorPage& page,
       pid_(pid),
       ring_file_(reopen(std::move(ring_file))),
       memory_(map_ring(ring_file_.get())),
+      has_pinned_area_(page.probes_gpu() && wire::add_pinned_area(ring_file_.get(), memory_)),
       destination_(std::move(destination)),
       clock_(page.tick_source) {}
 

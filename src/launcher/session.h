@@ -75,6 +75,7 @@ class Session final : private collect::Channel {
   }
   std::optional<std::int32_t> command(std::uint32_t request, const wire::Order& order, wire::Bytes details,
                                       std::span<std::byte> answer) override;
+  wire::PinnedArea* pinned() const override { return has_pinned_area_ ? &memory_.pinned() : nullptr; }
   bool is_thread_gone(std::uint32_t tid) const;
   std::uint64_t obey_commands(std::int64_t now);
   std::uint64_t sink_activity() const;
@@ -92,6 +93,7 @@ class Session final : private collect::Channel {
   pid_t pid_;
   Fd ring_file_;
   wire::RingMemory memory_;
+  bool has_pinned_area_;  // The process could overwrite what its ring says of that.
   wire::RingReader ring_{memory_, [this](std::uint32_t tid) { return is_thread_gone(tid); }};
   collect::Destination destination_;  // Until run() begins.
   std::weak_ptr<const log::Sink> sink_ =

@@ -18,6 +18,7 @@ struct Process : Record {
   std::vector<std::string> command;
   Versions versions;
   std::int64_t collector_pid = 0;
+  std::vector<std::string> checks;
 
   static constexpr std::string_view kType = "process", kWhen = "The process's first use of CUDA";
   static constexpr void fields(auto& field) {
@@ -27,6 +28,7 @@ struct Process : Record {
     field("command", &Process::command, kAlways, "With its [secrets masked](command-line.md#secrets)");
     field("versions", &Process::versions, kAlways, "Of `kspy`");
     field("collector_pid", &Process::collector_pid, kIfSet, "The process that wrote the log", kNotNegative);
+    field("checks", &Process::checks, kIfSet, "The checking options that were on, such as `--locate`");
   }
 };
 
@@ -52,7 +54,7 @@ struct Notice : Record {
           Values{"conditional_node device_launch device_graph unknown_graph untraced_call isolated_library "
                  "untraced_copy "
                  "subgrid graphics_capture load_failure cuda_version layouts untraced_process image_lost "
-                 "python pytorch tensors triton"});
+                 "python pytorch tensors triton probes"});
     field("message", &Notice::message, kAlways,
           "See [guarantees](guarantees.md#blind-spots). It was also said on stderr");
   }

@@ -35,4 +35,8 @@ target_link_options(
   kspy_shim PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--gc-sections,-z,defs,-z,nodelete,-z,now)
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS probes/scan.ptx)
+file(READ probes/scan.ptx ptx)
+file(CONFIGURE OUTPUT ../generated/scan_ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"\n" @ONLY)
+
 add_subdirectory(package)

@@ -17,7 +17,9 @@
 // To follow one more call, add a KSPY_CALL row here and a decoder in src/collect/calls.cpp, as for cuMemMap.
 //
 // Rules for all code in this folder, which runs inside other people's jobs:
-//   - Call the real function exactly once, with the same arguments, and return its result.
+//   - Call the real function exactly once, with the same arguments, and return its result. Only an
+//   instantiation that
+//     fails with kspy's probes in its graph is made again.
 //   - Leave errno and dlerror as they were. Keep no descriptor open. Only --time starts a thread.
 //   - A warm launch takes no lock, allocates nothing and makes no system call.
 //   - Never call CUDA or the loader while holding the ColdSection lock.
@@ -138,11 +140,11 @@
   X(cuGraphInstantiate_v2,                         11000, instantiate_graph, void*, char*, std::size_t) \
   X(cuGraphInstantiateWithFlags,                   11040, instantiate_with_flags) \
   KSPY_TWINS(X, cuGraphInstantiateWithParams, ,    12000, instantiate_with_params) \
-  X(cuGraphExecUpdate,                             10020, update_graph, void*, void*) \
-  X(cuGraphExecUpdate_v2,                          12000, update_graph, void*) \
+  X(cuGraphExecUpdate,                             10020, update_graph_v1, void*) \
+  X(cuGraphExecUpdate_v2,                          12000, update_graph) \
   X(cuGraphExecKernelNodeSetParams,                10010, update_node<CUDA_KERNEL_NODE_PARAMS_v1*>) \
   X(cuGraphExecKernelNodeSetParams_v2,             12000, update_node<CUDA_KERNEL_NODE_PARAMS_v2*>) \
-  X(cuGraphExecChildGraphNodeSetParams,            11010, update_node<CUgraph>) \
+  X(cuGraphExecChildGraphNodeSetParams,            11010, update_child) \
   X(cuGraphExecMemcpyNodeSetParams,                10020, update_node<CUDA_MEMCPY3D*>, CUcontext) \
   X(cuGraphExecMemsetNodeSetParams,                10020, update_node<CUDA_MEMSET_NODE_PARAMS*>, CUcontext) \
   X(cuGraphExecNodeSetParams,                      12020, update_any_node) \

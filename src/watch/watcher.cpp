@@ -1,7 +1,5 @@
 #include "watch/watcher.h"
 
-#include <cuda.h>
-
 #include "base/files.h"
 #include "base/messages.h"
 #include "collect/status_names.h"
@@ -11,20 +9,8 @@ namespace kspy::watch {
 namespace {
 
 using wire::Action;
+using wire::is_fault;
 using wire::Moment;
-
-// The errors that a running kernel can cause, as against a wait that could not be made.
-bool is_fault(std::int32_t status) {
-  // CUDA 12.4's header lacks these two.
-  constexpr int kContained = 226;
-  constexpr int kTensorMemoryLeak = 721;
-  constexpr auto kFaults = std::to_array<int>(
-      {CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_NVLINK_UNCORRECTABLE, kContained, CUDA_ERROR_ILLEGAL_ADDRESS,
-       CUDA_ERROR_LAUNCH_TIMEOUT, CUDA_ERROR_ASSERT, CUDA_ERROR_HARDWARE_STACK_ERROR,
-       CUDA_ERROR_ILLEGAL_INSTRUCTION, CUDA_ERROR_MISALIGNED_ADDRESS, CUDA_ERROR_INVALID_ADDRESS_SPACE,
-       CUDA_ERROR_INVALID_PC, CUDA_ERROR_LAUNCH_FAILED, kTensorMemoryLeak});
-  return std::ranges::find(kFaults, status) != kFaults.end();
-}
 
 bool has_selected(std::span<const Launch> launches) {
   return std::ranges::any_of(launches, &Launch::is_selected);

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "base/system.h"
+#include "wire/pinned.h"
 
 namespace kspy::wire {
 
@@ -252,6 +253,14 @@ constexpr bool is_load_failure(int status) {
   return std::ranges::count(kFailures, status) > 0;
 }
 
+// The errors that a running kernel can cause. The driver and the runtime number them alike.
+constexpr bool is_fault(int status) {
+  // Uncorrectable ECC and NVLink errors, a contained one, an illegal address, a timeout, an assert, the
+  // hardware's five from 714 to 718, an unspecified failure, and a leak of tensor memory.
+  constexpr std::array kFaults = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721};
+  return std::ranges::count(kFaults, status) > 0;
+}
+
 // The driver has refused device code. Under lazy loading that comes to light when a kernel is looked up.
 // Followed by the symbol of the kernel that was wanted and the path that was given, where there is one.
 struct LoadFailureEvent {
@@ -276,6 +285,9 @@ struct GraphEvent {
   std::uint64_t node;
   GraphChange change;
   std::uint8_t device_launchable;
+  // With kInstantiated. Its kKernel nodes have the node marks from `first_mark` on, in their order.
+  Probing probing = Probing::kNotAsked;
+  std::uint32_t first_mark = 0;
 };
 
 enum class NodeKind : std::uint8_t {

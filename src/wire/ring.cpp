@@ -14,8 +14,20 @@ namespace {
 
 constexpr std::size_t kRepeatedBytes = (kMaxSlotCells + 1) * kCellBytes;
 constexpr std::size_t kRingEnd = sizeof(RingControl) + kRingBytes;
-constexpr std::size_t kMappedBytes = kRingFileBytes + kRepeatedBytes;
-constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
+constexpr std::size_t kMappedBytes = kRingFileBytes + kRepeatedBytes + sizeof(PinnedArea);
+constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_SEAL;
+
+static_assert(std::tuple_size_v<decltype(PinnedArea::launch_marks)> * kCellBytes == kRingBytes);
+
+// Growing a file past `ulimit -f` would kill the process, even one in memory.
+bool grow(int fd, std::uint64_t size) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
+    errno = EFBIG;
+    return false;
+  }
+  return ftruncate(fd, static_cast<off_t>(size)) == 0;
+}
 
 }  // namespace
 
@@ -29,7 +41,7 @@ RingMemory::RingMemory(int fd) {
   };
   // Populated now, so that no launch takes a page fault.
   if (map(0, kRingEnd, 0, MAP_POPULATE) && map(kRingEnd, kRepeatedBytes, sizeof(RingControl), MAP_POPULATE) &&
-      map(kRingEnd + kRepeatedBytes, kBulkBytes, kRingEnd, 0) &&
+      map(kRingEnd + kRepeatedBytes, kBulkBytes + sizeof(PinnedArea), kRingEnd, 0) &&
       madvise(base, kMappedBytes, MADV_DONTFORK) == 0) {
     base_ = base;
   } else {
@@ -44,15 +56,9 @@ RingMemory::~RingMemory() {
 std::byte* RingMemory::bulk() const { return base_ + kRingEnd + kRepeatedBytes; }
 
 int create_ring_file() {
-  // Growing a file past `ulimit -f` would kill the process, even one in memory.
-  rlimit limit{};
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < kRingFileBytes) {
-    errno = EFBIG;
-    return -1;
-  }
   const int fd = memfd_create("kspy-ring", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd < 0) return -1;
-  if (fchmod(fd, 0600) == 0 && ftruncate(fd, kRingFileBytes) == 0 && fcntl(fd, F_ADD_SEALS, kSeals) == 0 &&
+  if (fchmod(fd, 0600) == 0 && grow(fd, kRingFileBytes) && fcntl(fd, F_ADD_SEALS, kSeals) == 0 &&
       flock(fd, LOCK_EX) == 0) {
     return fd;
   }
@@ -65,6 +71,10 @@ bool is_ring_file(int fd) {
   const int seals = fcntl(fd, F_GET_SEALS);
   return seals >= 0 && (seals & kSeals) == kSeals && fstat(fd, &file) == 0 &&
          static_cast<std::uint64_t>(file.st_size) == kRingFileBytes;
+}
+
+bool add_pinned_area(int fd, const RingMemory& memory) {
+  return memory.control().has_pinned_area = grow(fd, kRingFileBytes + sizeof(PinnedArea));
 }
 
 }  // namespace kspy::wire

@@ -88,11 +88,14 @@ struct alignas(4096) RingControl {
 
   alignas(kCellBytes) std::atomic<std::uint32_t> served;  // Futex: the reply whose order is carried out.
   std::int32_t served_status;
+
+  bool has_pinned_area;  // The collector has made the file long enough for one.
 };
 
 // Behind the ring, for data read from the GPU. It takes no memory until it is used.
 constexpr std::uint64_t kBulkBytes = std::uint64_t{8} << 20;
 
+// Without the PinnedArea, which comes last and only if an option needs it.
 constexpr std::uint64_t kRingFileBytes = sizeof(RingControl) + kRingBytes + kBulkBytes;
 
 // A mapping of a ring's file. Its first cells appear again behind its last, so no slot wraps.
@@ -112,6 +115,8 @@ class RingMemory {
   }
   std::byte* payload(std::uint64_t position) const { return at(position) + sizeof(std::uint64_t); }
   std::byte* bulk() const;
+  // Only to be touched if the file has one.
+  PinnedArea& pinned() const { return *reinterpret_cast<PinnedArea*>(bulk() + kBulkBytes); }
 
   // For an empty ring. It also spares launches each page's first write, which is slow even when the page is
   // mapped.
@@ -139,7 +144,11 @@ struct CollectorPage {
   bool records_operators;
   bool records_tensors;
   bool records_times;
+  bool marks_progress;
+  bool scans_launches;
   Instrumentation instrumentation;
+
+  bool probes_gpu() const { return marks_progress || scans_launches; }
 
   // Called by a thread that lives as long as the collector.
   void come_alive() {
@@ -162,11 +171,14 @@ inline bool abandon(RingControl& control) {
   return control.closed.compare_exchange_strong(open, kAbandoned);
 }
 
-// Makes a ring's file: private, sealed against resizing, and locked for as long as it is open or
+// Makes a ring's file: private, sealed against shrinking, and locked for as long as it is open or
 // mapped through this descriptor. The lock's release tells the collector of a death or an exec.
 int create_ring_file();
 
 // Whether a file from another process is a ring that can be mapped without risking SIGBUS.
 bool is_ring_file(int fd);
+
+// For the collector, before it answers the handshake. False if a limit on the size of files is in the way.
+bool add_pinned_area(int fd, const RingMemory& memory);
 
 }  // namespace kspy::wire

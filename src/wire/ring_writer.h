@@ -113,6 +113,9 @@ class RingWriter {
   std::byte* bulk() const { return memory_.bulk(); }
   void report_served(std::uint32_t request, std::int32_t status);
 
+  // Null if the collector has made none.
+  PinnedArea* pinned() const { return memory_.control().has_pinned_area ? &memory_.pinned() : nullptr; }
+
   void announce_exit();
   void await_close();
 

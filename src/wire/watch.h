@@ -64,10 +64,15 @@ struct Location {
   std::uint8_t is_managed = 0;
 };
 
+constexpr std::uint32_t kNoScanJob = ~0U;
+
 struct Order {
   Action action = Action::kProceed;
   std::uint64_t address = 0;
   std::uint64_t size = 0;
+  // With any reply before a launch or a graph's replay: where in the pinned area's `scans` its ScanJob is.
+  // The job then always comes to a final state, unless the GPU fails or hangs.
+  std::uint32_t scan_job = kNoScanJob;
 };
 
 }  // namespace kspy::wire

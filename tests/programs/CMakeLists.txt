@@ -83,6 +83,8 @@ else()
   find_library(driver NAMES libcuda.so.1 cuda HINTS ${KSPY_CUDA_ROOT}/lib64/stubs ENV LD_LIBRARY_PATH REQUIRED)
 endif()
 
+add_library(mock_c10 SHARED mock/c10.cpp)
+
 add_library(ranges SHARED ranges.cpp)
 target_link_libraries(ranges PRIVATE kspy_cuda_headers ${CMAKE_DL_LIBS})
 

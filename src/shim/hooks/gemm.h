@@ -255,7 +255,7 @@ inline Status trace(RealOf<Status> real, Gemm& gemm, FunctionRef<bool> describe)
   ring->send_small(wire::EventKind::kGemm, gemm.event);
   this_thread.in_gemm = true;
   const Status result =
-      ring->collector().watches_gemms ? watch(*ring, wire::kWatchedGemm, gemm.stream, nullptr, real) : real();
+      ring->collector().watches_gemms ? watch(*ring, wire::kWatchedGemm, gemm.stream, {}, real) : real();
   this_thread.in_gemm = false;
   return result;
 }

@@ -2,83 +2,17 @@
 // the collector is sent its nodes whenever they change, and a graph launch is one small event.
 #pragma once
 
-#include <unordered_map>
-#include <unordered_set>
-
 #include "shim/hooks/launches.h"
 #include "shim/hooks/memory.h"
 #include "shim/hooks/transfers.h"
+#include "shim/probes/graph_probes.h"
 
 namespace kspy::shim {
 
-using Nodes = std::vector<CUgraphNode>;
-
-// Calls `list_into` once for the count and once for the nodes.
-template <typename List>
-std::optional<Nodes> list_nodes(List list_into) {
-  std::size_t count = 0;
-  if (list_into(nullptr, &count) != CUDA_SUCCESS) return std::nullopt;
-  Nodes nodes(count);
-  if (count > 0 && list_into(nodes.data(), &count) != CUDA_SUCCESS) return std::nullopt;
-  return nodes;
-}
-
-inline std::optional<Nodes> dependencies_of(CUgraphNode node) {
-  return list_nodes([node](CUgraphNode* nodes, std::size_t* count) {
-    if (!driver().dependencies.exists()) return driver().dependencies_v1(node, nodes, count);
-    // The driver refuses to list an edge that has data unless it can return that too.
-    std::vector<CUgraphEdgeData> edges(nodes != nullptr ? *count : 0);
-    return driver().dependencies(node, nodes, nodes != nullptr ? edges.data() : nullptr, count);
-  });
-}
-
-// Depth first from each final node, along the edges in their own order. cuGraphExecUpdate pairs
-// the nodes of two graphs by the same rule, so paired nodes get the same place in this list.
-inline std::optional<Nodes> in_dependency_order(CUgraph graph) {
-  const std::optional<Nodes> nodes = list_nodes(
-      [graph](CUgraphNode* list, std::size_t* count) { return driver().graph_nodes(graph, list, count); });
-  if (!nodes) return std::nullopt;
-  std::unordered_map<CUgraphNode, Nodes> unvisited;
-  std::unordered_set<CUgraphNode> has_dependents;
-  for (CUgraphNode node : *nodes) {
-    std::optional<Nodes> dependencies = dependencies_of(node);
-    if (!dependencies) return std::nullopt;
-    has_dependents.insert(dependencies->begin(), dependencies->end());
-    unvisited[node] = std::move(*dependencies);
-  }
-
-  struct Visit {
-    CUgraphNode node;
-    Nodes dependencies;
-    std::size_t next = 0;
-  };
-  std::vector<Visit> path;
-  const auto enter = [&](CUgraphNode node) {
-    if (auto entry = unvisited.extract(node)) path.push_back({node, std::move(entry.mapped())});
-  };
-  Nodes ordered;
-  for (CUgraphNode node : *nodes) {
-    if (!has_dependents.contains(node)) enter(node);
-    while (!path.empty()) {
-      if (Visit& visit = path.back(); visit.next < visit.dependencies.size()) {
-        enter(visit.dependencies[visit.next++]);
-      } else {
-        ordered.push_back(visit.node);
-        path.pop_back();
-      }
-    }
-  }
-  return ordered;
-}
-
 // A graph capture turns a launch's programmatic serialization into the type of the edge that leads to it.
 inline bool has_programmatic_edge(CUgraphNode node) {
-  std::size_t count = 0;
-  if (driver().dependencies(node, nullptr, nullptr, &count) != CUDA_SUCCESS || count == 0) return false;
-  Nodes nodes(count);
-  std::vector<CUgraphEdgeData> edges(count);
-  return driver().dependencies(node, nodes.data(), edges.data(), &count) == CUDA_SUCCESS &&
-         std::ranges::count(edges, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, &CUgraphEdgeData::type) > 0;
+  return std::ranges::count(edges_into(node), CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, &CUgraphEdgeData::type) >
+         0;
 }
 
 // For a node whose contents kspy cannot read.
@@ -170,12 +104,15 @@ class GraphSnapshot {
   }
 
   // Applies what has been added, to `node` or to the whole graph.
-  void commit(wire::GraphChange change, CUgraphNode node = nullptr, bool device_launchable = false) {
-    if (change == wire::GraphChange::kInstantiated)
-      graph_sizes.find_or_add(ColdSection(), executable_).kernels = kernels_;
-    const wire::GraphEvent event{number_of(executable_), number_of(node), change,
-                                 static_cast<std::uint8_t>(device_launchable)};
-    ring_.send(wire::EventKind::kGraph, event);
+  void commit(wire::GraphChange change, CUgraphNode node = nullptr) {
+    ring_.send(wire::EventKind::kGraph, wire::GraphEvent{number_of(executable_), number_of(node), change, 0});
+  }
+
+  void commit_instantiation(bool device_launchable, const Instantiation& made) {
+    graph_sizes.find_or_add(ColdSection(), executable_).kernels = kernels_;
+    ring_.send(wire::EventKind::kGraph,
+               wire::GraphEvent{number_of(executable_), 0, wire::GraphChange::kInstantiated,
+                                static_cast<std::uint8_t>(device_launchable), made.probing, made.first_mark});
   }
 
  private:
@@ -216,21 +153,31 @@ class GraphSnapshot {
   std::uint64_t kernels_ = 0;
 };
 
-inline void instantiate_with_flags(Succeeded call, CUgraphExec* executable, CUgraph graph, cuuint64_t flags) {
-  report_memory({number_of(graph), 0, wire::MemoryChange::kInstantiated, number_of(*executable)});
-  GraphSnapshot snapshot(call.ring, *executable);
-  snapshot.add_graph(graph);
-  snapshot.commit(wire::GraphChange::kInstantiated, nullptr,
-                  (flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0);
+// Gives a handler that has made the real call what it would have got as `Succeeded`.
+inline CUresult if_succeeded(CUresult result, const auto& handler) {
+  const KeepErrno keep_errno;
+  if (wire::RingWriter* ring = result == CUDA_SUCCESS ? active_ring() : nullptr) handler(Succeeded{*ring});
+  return result;
 }
 
-inline void instantiate_graph(Succeeded call, CUgraphExec* executable, CUgraph graph) {
-  instantiate_with_flags(call, executable, graph, 0);
+inline CUresult instantiate_with_flags(Real real, CUgraphExec* executable, CUgraph graph, cuuint64_t flags) {
+  const bool device_launchable = (flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0;
+  const Instantiation made = instantiate_with_probes(real.call, executable, graph, device_launchable);
+  return if_succeeded(made.result, [&](Succeeded call) {
+    report_memory({number_of(graph), 0, wire::MemoryChange::kInstantiated, number_of(*executable)});
+    GraphSnapshot snapshot(call.ring, *executable);
+    snapshot.add_graph(graph);
+    snapshot.commit_instantiation(device_launchable, made);
+  });
 }
 
-inline void instantiate_with_params(Succeeded call, CUgraphExec* executable, CUgraph graph,
-                                    CUDA_GRAPH_INSTANTIATE_PARAMS* params) {
-  instantiate_with_flags(call, executable, graph, params->flags);
+inline CUresult instantiate_graph(Real real, CUgraphExec* executable, CUgraph graph) {
+  return instantiate_with_flags(real, executable, graph, 0);
+}
+
+inline CUresult instantiate_with_params(Real real, CUgraphExec* executable, CUgraph graph,
+                                        CUDA_GRAPH_INSTANTIATE_PARAMS* params) {
+  return params != nullptr ? instantiate_with_flags(real, executable, graph, params->flags) : real();
 }
 
 // `Contents` is a child graph, or points to the parameters of a kernel, a copy or a memset.
@@ -249,17 +196,37 @@ void update_node(Succeeded call, CUgraphExec executable, CUgraphNode node, Conte
   snapshot.commit(wire::GraphChange::kUpdated, node);
 }
 
-inline void update_graph(Succeeded call, CUgraphExec executable, CUgraph graph) {
-  update_node(call, executable, nullptr, graph);
+// For a whole graph or a child. `blamed` are the nodes that the call names if it fails.
+inline CUresult replace_graph(Real real, CUgraphExec executable, CUgraphNode child_node, CUgraph graph,
+                              std::initializer_list<CUgraphNode*> blamed = {}) {
+  return if_succeeded(update_with_probes(real.call, executable, child_node, graph, blamed),
+                      [&](Succeeded call) { update_node(call, executable, child_node, graph); });
 }
 
-inline void update_any_node(Succeeded call, CUgraphExec executable, CUgraphNode node,
-                            CUgraphNodeParams* params) {
-  if (params->type == CU_GRAPH_NODE_TYPE_KERNEL) update_node(call, executable, node, &params->kernel);
-  if (params->type == CU_GRAPH_NODE_TYPE_MEMCPY)
-    update_node(call, executable, node, &params->memcpy.copyParams);
-  if (params->type == CU_GRAPH_NODE_TYPE_MEMSET) update_node(call, executable, node, &params->memset);
-  if (params->type == CU_GRAPH_NODE_TYPE_GRAPH) update_node(call, executable, node, params->graph.graph);
+inline CUresult update_graph_v1(Real real, CUgraphExec executable, CUgraph graph, CUgraphNode* error_node) {
+  return replace_graph(real, executable, nullptr, graph, {error_node});
+}
+
+inline CUresult update_graph(Real real, CUgraphExec executable, CUgraph graph,
+                             CUgraphExecUpdateResultInfo* info) {
+  if (info == nullptr) return replace_graph(real, executable, nullptr, graph);
+  return replace_graph(real, executable, nullptr, graph, {&info->errorNode, &info->errorFromNode});
+}
+
+inline CUresult update_child(Real real, CUgraphExec executable, CUgraphNode node, CUgraph graph) {
+  return replace_graph(real, executable, node, graph);
+}
+
+inline CUresult update_any_node(Real real, CUgraphExec executable, CUgraphNode node,
+                                CUgraphNodeParams* params) {
+  if (params != nullptr && params->type == CU_GRAPH_NODE_TYPE_GRAPH)
+    return replace_graph(real, executable, node, params->graph.graph);
+  return if_succeeded(real(), [&](Succeeded call) {
+    if (params->type == CU_GRAPH_NODE_TYPE_KERNEL) update_node(call, executable, node, &params->kernel);
+    if (params->type == CU_GRAPH_NODE_TYPE_MEMCPY)
+      update_node(call, executable, node, &params->memcpy.copyParams);
+    if (params->type == CU_GRAPH_NODE_TYPE_MEMSET) update_node(call, executable, node, &params->memset);
+  });
 }
 
 inline void enable_node(Succeeded call, CUgraphExec executable, CUgraphNode node, unsigned enabled) {
@@ -271,6 +238,7 @@ inline void enable_node(Succeeded call, CUgraphExec executable, CUgraphNode node
 inline void destroy_graph(Before, CUgraphExec executable) {
   // The next graph with this handle may be made after the tracing has ended, and must not inherit the size.
   if (GraphSize* size = graph_sizes.find(executable)) size->kernels = 1;
+  forget_probes(executable);
   report_memory({0, 0, wire::MemoryChange::kExecutableGone, number_of(executable)});
   if (wire::RingWriter* ring = active_ring())
     GraphSnapshot(*ring, executable).commit(wire::GraphChange::kDestroyed);
@@ -296,7 +264,7 @@ CUresult launch_graph(CUresult (*real)(CUgraphExec, CUstream), CUgraphExec execu
   } else {
     count_missed(kernels_in(executable));
   }
-  const CUresult result = call_driver(*ring, slot, {}, explicit_stream(stream, Default),
+  const CUresult result = call_driver(*ring, slot, {.graph = executable}, explicit_stream(stream, Default),
                                       [&] { return real(executable, stream); });
   finish_call(*ring, slot, result);
   ring->pad(kernels_in(executable));

@@ -193,6 +193,13 @@ void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchReq
           : wire::Arguments::kNoLayout;
 }
 
+CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
+                           const Watched& watched, FunctionRef<CUresult> real) {
+  const auto marked = [&] { return mark_around(ring, slot.position, stream, watched.graph, real); };
+  const FunctionRef<CUresult> call = ring.collector().marks_progress ? FunctionRef<CUresult>(marked) : real;
+  return ring.collector().watches_launches ? watch(ring, slot.position, stream, watched, call) : call();
+}
+
 [[gnu::flatten, gnu::hot]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,
                                                    const LaunchRequest& request) {
   note_origin(ring);

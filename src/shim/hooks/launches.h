@@ -6,7 +6,7 @@
 
 #include "shim/api/api.h"
 #include "shim/origin/origin.h"
-#include "shim/state/driver.h"
+#include "shim/probes/marks.h"
 #include "shim/watch/watch.h"
 
 namespace kspy::shim {
@@ -65,13 +65,16 @@ inline void supersede(wire::RingWriter& ring, const wire::Slot& slot) {
   if (slot) ring.finish(slot, wire::kStatusSuperseded);
 }
 
+// For a launch that is marked, watched or both.
+[[gnu::noinline]] CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
+                                             const Watched& watched, FunctionRef<CUresult> real);
+
 template <typename Call>
-CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot, const Kernel& kernel, CUstream stream,
+CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot, const Watched& watched, CUstream stream,
                      Call real) {
   this_thread.in_driver = true;
-  const bool may_be_watched = ring.collector().watches_launches && slot;
-  const CUresult result =
-      may_be_watched ? watch(ring, slot.position, stream, kernel.is_never_watched, real) : real();
+  const bool has_options = (ring.collector().watches_launches || ring.collector().marks_progress) && slot;
+  const CUresult result = has_options ? call_with_options(ring, slot, stream, watched, real) : real();
   this_thread.in_driver = false;
   if (has_origins() && result == CUDA_SUCCESS) [[unlikely]]
     report_if_captured(ring, stream);
@@ -91,7 +94,7 @@ CUresult record_driver_launch(LaunchRequest& request, Call real) {
   if (outer == nullptr) {
     const wire::Slot slot = begin_launch(*ring, kernel, request);
     if (!slot) count_missed(1);
-    const CUresult result = call_driver(*ring, slot, kernel, request.stream, real);
+    const CUresult result = call_driver(*ring, slot, {kernel.is_never_watched}, request.stream, real);
     finish_call(*ring, slot, result);
     return result;
   }
@@ -106,7 +109,7 @@ CUresult record_driver_launch(LaunchRequest& request, Call real) {
   if (!outer->slot) count_missed(1);
   outer->reached_driver = true;
   outer->driver_handle = request.function;
-  const CUresult result = call_driver(*ring, outer->slot, kernel, request.stream, real);
+  const CUresult result = call_driver(*ring, outer->slot, {kernel.is_never_watched}, request.stream, real);
   outer->driver_succeeded = result == CUDA_SUCCESS;
   return result;
 }

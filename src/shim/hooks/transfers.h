@@ -167,9 +167,8 @@ inline void report_transfer(wire::RingWriter& ring, const std::optional<wire::Tr
     return result;
   };
   this_thread.in_driver = true;
-  const CUresult result = ring->collector().takes_turns
-                              ? watch(*ring, wire::kWatchedTransfer, stream, nullptr, reported)
-                              : reported();
+  const CUresult result =
+      ring->collector().takes_turns ? watch(*ring, wire::kWatchedTransfer, stream, {}, reported) : reported();
   this_thread.in_driver = false;
   return result;
 }

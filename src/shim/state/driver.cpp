@@ -64,6 +64,16 @@ std::uint16_t query_architecture() {
   return static_cast<std::uint16_t>(major * 10 + minor);
 }
 
+bool is_readable(std::uint64_t address) {
+  CUdeviceptr on_device = 0;
+  unsigned access = 0;
+  return driver().pointer_attribute(&on_device, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address) ==
+             CUDA_SUCCESS &&
+         on_device == address &&
+         driver().pointer_attribute(&access, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address) == CUDA_SUCCESS &&
+         access != CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE;
+}
+
 wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream stream) {
   const std::uint64_t ticks = wire::read_ticks(ring.collector().tick_source);
   wire::Call call{ticks, wire::kUnknownStream, thread_id(), wire::kUnknownDevice, api, 0};

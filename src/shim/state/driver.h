@@ -1,5 +1,5 @@
 // The calls that kspy makes to the driver, and what each thread knows about its streams.
-// Only a watched launch waits for the GPU, copies from it or launches.
+// Only a watched launch waits for the GPU or copies from it, and only the probes add work to it.
 #pragma once
 
 #include "shim/loader/objects.h"
@@ -62,6 +62,19 @@ struct Driver {
         void**>
       launch{"cuLaunchKernel"};
 
+  Query<CUstream, CUcontext*> stream_context{"cuStreamGetCtx"};
+  Query<CUcontext> push_context{"cuCtxPushCurrent_v2"};
+  Query<CUcontext*> pop_context{"cuCtxPopCurrent_v2"};
+  Query<std::uint64_t*, std::size_t> allocate{"cuMemAlloc_v2"};
+  Query<void*, std::size_t, unsigned> register_host{"cuMemHostRegister_v2"};
+  Query<std::uint64_t*, void*, unsigned> device_pointer{"cuMemHostGetDevicePointer_v2"};
+  Query<CUstream, std::uint64_t, std::uint64_t, unsigned> write_value{"cuStreamWriteValue64_v2"};
+  Query<std::uint64_t, unsigned char, std::size_t, CUstream> fill{"cuMemsetD8Async"};
+  Query<CUstream> synchronize_stream{"cuStreamSynchronize"};
+  Query<CUevent> destroy_event{"cuEventDestroy_v2"};
+  Query<CUresult, const char**> error_name{"cuGetErrorName"};
+  Query<CUstream, CUevent, unsigned> wait_event{"cuStreamWaitEvent"};
+
   KernelQueries function{{"cuFuncGetName"}, {"cuFuncGetParamInfo"}, {"cuFuncGetModule"}};
   KernelQueries kernel{{"cuKernelGetName"}, {"cuKernelGetParamInfo"}, {"cuKernelGetLibrary"}};
 
@@ -74,6 +87,10 @@ struct Driver {
   Query<CUgraphNode, CUDA_MEMCPY3D*> copy_params{"cuGraphMemcpyNodeGetParams"};
   Query<CUgraphNode, CUDA_MEMSET_NODE_PARAMS*> memset_params{"cuGraphMemsetNodeGetParams"};
   Query<CUgraphNode, CUgraph*> child_graph{"cuGraphChildGraphNodeGetGraph"};
+  Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t, const CUDA_KERNEL_NODE_PARAMS_v2*>
+      add_kernel_node{"cuGraphAddKernelNode_v2"};
+  Query<CUgraph, const CUgraphNode*, const CUgraphNode*, std::size_t> add_edges{"cuGraphAddDependencies"};
+  Query<CUgraphNode> destroy_node{"cuGraphDestroyNode"};
 };
 
 namespace detail {
@@ -95,6 +112,21 @@ void forget_unloaded_driver();
 // 90 for sm_90, or 0 if no device is current.
 std::uint16_t query_architecture();
 
+// Whether the current context's GPU may read there. A kernel that touched anything else, such as another
+// GPU's memory, would end the program's context.
+bool is_readable(std::uint64_t address);
+
+// Otherwise a wait, a copy or an allocation of kspy's would break a graph capture that another thread has
+// under way.
+class RelaxedCaptureMode : Scoped {
+ public:
+  RelaxedCaptureMode() { driver().exchange_capture_mode(&other_); }
+  ~RelaxedCaptureMode() { driver().exchange_capture_mode(&other_); }
+
+ private:
+  CUstreamCaptureMode other_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 struct KnownStream {
   CUstream handle;
   CUcontext context;
@@ -107,7 +139,7 @@ struct ThreadState {
   std::uint32_t id;
   bool in_driver;  // Another tool's hook may call ours again on its way to the driver.
   bool in_gemm;
-  bool in_own_launch;      // Of kspy's hashing kernel.
+  bool in_own_launch;      // Of one of kspy's kernels, marks or scans.
   std::uint8_t callbacks;  // Changes when the launch callback is due.
   struct RuntimeCall* runtime_call;
   std::array<KnownStream, 4> streams;

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "shim/state/driver.h"
+#include "shim/probes/scans.h"
 #include "shim/watch/hash_pages.h"
 
 // `kspy debug` has a breakpoint on the function, and reads the variable there.
@@ -36,17 +36,6 @@ struct ContextTools {
 };
 using ToolsByContext = std::map<CUcontext, ContextTools>;
 
-// A kernel that touched anything else, such as another GPU's memory, would end the program's context.
-bool is_readable(std::uint64_t address) {
-  CUdeviceptr on_device = 0;
-  unsigned access = 0;
-  return driver().pointer_attribute(&on_device, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address) ==
-             CUDA_SUCCESS &&
-         on_device == address &&
-         driver().pointer_attribute(&access, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS, address) == CUDA_SUCCESS &&
-         access != CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE;
-}
-
 void load(Hasher& hasher) {
   // A failed attempt keeps its kernel, so that the next one does not load another.
   if (hasher.kernel == nullptr) {
@@ -71,8 +60,7 @@ ContextTools find_tools(bool needs_hasher) {
   const bool lacks_hasher = needs_hasher && tools.hasher.status != CUDA_SUCCESS;
   if (lacks_stream && driver().create_stream(&tools.reading_stream, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS)
     tools.reading_stream = nullptr;
-  if (lacks_stream && tools.reading_stream != nullptr)
-    driver().create_event(&tools.event, CU_EVENT_DISABLE_TIMING);
+  if (lacks_stream && tools.reading_stream != nullptr) driver().create_event(&tools.event, CU_EVENT_DEFAULT);
   if (lacks_hasher) load(tools.hasher);
   if (lacks_stream || lacks_hasher) ColdSection().state<ToolsByContext>()[context] = tools;
   return tools;
@@ -137,16 +125,6 @@ StreamKey key_of(CUstream stream) {
   return {stream, context, stream == CU_STREAM_PER_THREAD ? thread_id() : 0};
 }
 
-// Otherwise a wait or a copy here would break a graph capture that another thread has under way.
-class RelaxedCaptureMode : Scoped {
- public:
-  RelaxedCaptureMode() { driver().exchange_capture_mode(&other_); }
-  ~RelaxedCaptureMode() { driver().exchange_capture_mode(&other_); }
-
- private:
-  CUstreamCaptureMode other_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 // Polls, because cuStreamSynchronize has no time limit.
 std::int32_t poll_stream(CUstream stream, std::int64_t limit_ns) {
   constexpr std::int64_t kSpinFor = kMillisecond;
@@ -181,13 +159,18 @@ class Watch {
         stream_(stream),
         turn_(position != wire::kWatchedGemm ? &ring : nullptr) {}
 
-  std::int32_t around(FunctionRef<std::int32_t> real, std::atomic<bool>* is_never_watched) {
+  std::int32_t around(FunctionRef<std::int32_t> real, const Watched& watched) {
+    std::atomic<bool>* is_never_watched = watched.is_never_watched;
     wire::Action action = wire::Action::kProceed;
     if (is_never_watched == nullptr || !*is_never_watched)
       action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
     if (action == wire::Action::kNeverAsk && is_never_watched != nullptr) *is_never_watched = true;
     if (action != wire::Action::kFollow) turn_.end();
-    const std::int32_t result = turn_.blocking(real);
+    const std::int32_t result = turn_.blocking([&] {
+      return scan_job_ == wire::kNoScanJob
+                 ? real()
+                 : scan_around(ring_, position_, scan_job_, stream_, watched.graph, real);
+    });
     if (action == wire::Action::kFollow) step(wire::Moment::kEnd, result);
     return result;
   }
@@ -198,7 +181,8 @@ class Watch {
     if (const std::int32_t status = wait_for_stream(stream_); status != CUDA_SUCCESS) return status;
     tools_ = find_tools(turn_.is_held());
     // The call will wait for earlier work on the legacy stream, but a query of an idle stream does not. An
-    // event takes on that wait, or the reading stream could overtake the work.
+    // event takes on that wait, or the reading stream could overtake the work. It must be one that keeps the
+    // time, since the driver queues nothing for another.
     if (!is_before || driver().record_event(tools_.event, stream_) != CUDA_SUCCESS) return CUDA_SUCCESS;
     return wait_for_stream(stream_);
   }
@@ -229,6 +213,7 @@ class Watch {
     for (;; request = ring_.new_request()) {
       wire::Bytes reply = ring_.await_reply(request).value_or(wire::Bytes());
       const wire::Order order = wire::take<wire::Order>(reply).value_or(wire::Order());
+      if (order.scan_job != wire::kNoScanJob) scan_job_ = order.scan_job;
       if (order.action == wire::Action::kStopDebugger) {
         kspy_debugger_symbol = reinterpret_cast<const char*>(reply.data());
         kspy_debugger_stop();
@@ -255,13 +240,14 @@ class Watch {
   CUstream stream_;
   Turn turn_;
   ContextTools tools_;
+  std::uint32_t scan_job_ = wire::kNoScanJob;
 };
 
 }  // namespace
 
 std::int32_t watch_call(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
-                        std::atomic<bool>* is_never_watched, FunctionRef<std::int32_t> real) {
-  return Watch(ring, position, stream).around(real, is_never_watched);
+                        const Watched& watched, FunctionRef<std::int32_t> real) {
+  return Watch(ring, position, stream).around(real, watched);
 }
 
 void forget_watched_context(CUcontext context) { ColdSection().state<ToolsByContext>().erase(context); }

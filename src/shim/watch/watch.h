@@ -6,15 +6,21 @@
 
 namespace kspy::shim {
 
+// What a launch adds to a watched call.
+struct Watched {
+  std::atomic<bool>* is_never_watched = nullptr;  // Of its kernel.
+  CUgraphExec graph = nullptr;
+};
+
 std::int32_t watch_call(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
-                        std::atomic<bool>* is_never_watched, FunctionRef<std::int32_t> real);
+                        const Watched& watched, FunctionRef<std::int32_t> real);
 
 // Out of line, since a call that is not watched pays for each cache line of code that it passes.
 template <typename Call>
 [[gnu::noinline, gnu::cold]] auto watch(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
-                                        std::atomic<bool>* is_never_watched, Call real) {
-  return static_cast<decltype(real())>(watch_call(ring, position, stream, is_never_watched,
-                                                  [&] { return static_cast<std::int32_t>(real()); }));
+                                        const Watched& watched, Call real) {
+  return static_cast<decltype(real())>(
+      watch_call(ring, position, stream, watched, [&] { return static_cast<std::int32_t>(real()); }));
 }
 
 // Drops the hashing kernel and the stream that kspy had in a context that has ended.

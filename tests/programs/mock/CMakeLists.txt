@@ -1,5 +1,5 @@
-add_library(mock_objects OBJECT driver.cpp graphs.cpp kernels.cpp memory.cpp modules.cpp rare_calls.cpp transfers.cpp
-                                triton_calls.cpp)
+add_library(mock_objects OBJECT driver.cpp graphs.cpp kernels.cpp memory.cpp modules.cpp probes.cpp rare_calls.cpp
+                                transfers.cpp triton_calls.cpp)
 target_link_libraries(mock_objects PUBLIC kspy_cuda_headers kspy_binary)
 
 function(kspy_mock_library target folder name version)
@@ -31,7 +31,6 @@ kspy_mock_library(mock_cupti mock cupti 13 cupti.cpp)
 find_path(cupti_include cupti.h HINTS ${KSPY_CUDA_ROOT} ${KSPY_CUDA_ROOT}/extras/CUPTI PATH_SUFFIXES include REQUIRED)
 target_include_directories(mock_cupti SYSTEM PRIVATE ${cupti_include})
 target_link_libraries(mock_cupti PRIVATE mock_driver kspy_cuda_headers)
-add_library(mock_c10 SHARED c10.cpp)
 add_library(mock_torch SHARED torch.cpp)
 foreach(type bool int)
   add_library(mock_torch_with_${type} SHARED torch.cpp)

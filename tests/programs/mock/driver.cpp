@@ -31,7 +31,7 @@ Result launch(const char* entry, Stream* stream, const KernelNodeParams& call) {
   const bool lacks_params = call.params == nullptr && call.extra == nullptr && !call.function->params.empty();
   if (call.grid.x == 0 || call.block.x > 1024 || lacks_params) return kInvalidValue;
   stream_of(stream).is_apart = false;
-  if (during_launch != nullptr && call.function->name != "kspy_hash_pages") during_launch();
+  if (during_launch != nullptr && !call.function->name.starts_with("kspy_")) during_launch();
   stream_of(stream).capture != nullptr ? capture_launch(stream_of(stream), call) : run_kernel(call);
   if (stream_of(stream).capture == nullptr)
     tool.on_kernel({call.function->name.c_str(), call.grid.x, call.block.x, nullptr});
@@ -108,7 +108,8 @@ Result cuGetExportTable(const void** table, const void*) {
 
 // A tracer that calls any of these can break a capture or hang a collective.
 Result cuCtxSynchronize() { forbidden(__func__); }
-Result cuStreamSynchronize() {
+Result cuStreamSynchronize(Stream* stream) {
+  if (stream_of(stream).is_apart) return kernel_fault;
   const bool is_traced = std::getenv("KSPY_COLLECTOR") != nullptr || std::getenv("LD_PRELOAD") != nullptr;
   if (is_traced && std::getenv("MOCK_PROGRAM_SYNCHRONIZES") == nullptr) forbidden(__func__);
   return kernel_fault;
@@ -119,6 +120,9 @@ Result cuGetErrorName(Result, const char** name) { return *name = "an error of t
 Result cuTexObjectCreate(std::uint64_t* texture) { return *texture = 1, 0; }
 Result cuEventCreate() { return 0; }
 Result cuEventRecord() { return 0; }
+Result cuEventDestroy_v2() { return 0; }
+Result cuStreamWaitEvent() { return 0; }
+Result cuStreamGetCtx(Stream*, void** context) { return cuCtxGetCurrent(context); }
 Result cuEventElapsedTime(float* milliseconds) { return *milliseconds = 0.002F, 0; }
 
 Result cuStreamCreate(Stream** stream, unsigned flags) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "mock.h"
@@ -9,6 +10,7 @@
 struct Node {
   int type = 0;
   std::vector<Node*> dependencies;
+  Graph* graph = nullptr;
   KernelNodeParams launch{};
   std::vector<std::string> values;
   std::vector<void*> pointers;
@@ -19,6 +21,7 @@ struct Node {
 
 struct Graph {
   std::vector<Node*> nodes;
+  std::vector<const Node*> in_order = {};  // Of an executable graph, with its children's nodes.
 };
 
 namespace {
@@ -28,7 +31,7 @@ constexpr int kChildNode = 4;
 constexpr int kEmptyNode = 5;
 
 Node* add_node(Graph* graph, int type, Node** dependencies, std::size_t count) {
-  return graph->nodes.emplace_back(new Node{type, {dependencies, dependencies + count}});
+  return graph->nodes.emplace_back(new Node{type, {dependencies, dependencies + count}, graph});
 }
 
 void keep_params(Node& node, KernelNodeParams launch) {
@@ -50,6 +53,17 @@ Result list(const std::vector<Node*>& nodes, Node** out, std::size_t* count) {
   return 0;
 }
 
+void add_in_order(const Graph& graph, std::vector<const Node*>& order) {
+  std::set<const Node*> added;
+  const auto is_added = [&](const Node* node) { return added.contains(node); };
+  for (std::size_t before = SIZE_MAX; std::exchange(before, added.size()) != added.size();) {
+    for (const Node* node : graph.nodes) {
+      if (!std::ranges::all_of(node->dependencies, is_added) || !added.insert(node).second) continue;
+      node->type == kChildNode ? add_in_order(*node->child, order) : order.push_back(node);
+    }
+  }
+}
+
 }  // namespace
 
 void capture_launch(Stream& stream, const KernelNodeParams& launch) {
@@ -64,12 +78,11 @@ void capture_fill(Stream& stream, const Fill& it) {
   stream.last_captured->fill = it;
 }
 
-void run_graph(const Graph& graph) {
-  for (const Node* node : graph.nodes) {
+void run_graph(const Graph& executable) {
+  for (const Node* node : executable.in_order) {
     if (node->type == 0) run_kernel(node->launch);
     if (node->type == 0)
       tool.on_kernel({node->launch.function->name.c_str(), node->launch.grid.x, node->launch.block.x, node});
-    if (node->type == kChildNode) run_graph(*node->child);
     if (node->type == kMemsetNode) fill(node->fill);
   }
 }
@@ -114,6 +127,12 @@ Result cuGraphAddDependencies(Graph*, Node** from, Node** to, std::size_t count)
   for (std::size_t edge = 0; edge < count; ++edge) to[edge]->dependencies.push_back(from[edge]);
   return 0;
 }
+// The node stays for the executable graphs that have it.
+Result cuGraphDestroyNode(Node* node) {
+  std::erase(node->graph->nodes, node);
+  for (Node* other : node->graph->nodes) std::erase(other->dependencies, node);
+  return 0;
+}
 Result mock_add_node(Graph* graph, int type) { return add_node(graph, type, nullptr, 0), 0; }
 
 Result cuGraphKernelNodeSetAttribute(Node* node, int id, const std::array<char, 64>* value) {
@@ -140,7 +159,8 @@ Result cuGraphChildGraphNodeGetGraph(const Node* node, Graph** child) { return *
 
 Result cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph) {
   for (Node* node : graph->nodes) tool.on_instantiation(node);
-  return *executable = new Graph(*graph), 0;
+  *executable = new Graph(*graph);
+  return add_in_order(*graph, (*executable)->in_order), 0;
 }
 Result cuGraphInstantiateWithParams(Graph** executable, const Graph* graph) {
   return cuGraphInstantiateWithFlags(executable, graph);

@@ -11,17 +11,6 @@
 
 namespace {
 
-template <typename T>
-T argument(const KernelNodeParams& launch, std::size_t index) {
-  T value;
-  std::memcpy(&value,
-              launch.params != nullptr
-                  ? launch.params[index]
-                  : static_cast<char*>(launch.extra[1]) + launch.function->params[index].offset,
-              sizeof value);
-  return value;
-}
-
 void hash_pages(const char* base, std::size_t size, std::uint64_t* hashes) {
   for (std::size_t at = 0; at < size; at += 65536) {
     const std::string_view page(base + at, std::min<std::size_t>(size - at, 65536));
@@ -52,6 +41,7 @@ Result kernel_fault = 0;
 
 void run_kernel(const KernelNodeParams& launch) {
   const std::string& name = launch.function->name;
+  if (run_probe(launch)) return;
   if (name == "kspy_hash_pages")
     hash_pages(argument<const char*>(launch, 0), argument<std::size_t>(launch, 1),
                argument<std::uint64_t*>(launch, 2));

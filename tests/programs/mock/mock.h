@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -63,10 +64,23 @@ struct Stream {
 
 [[noreturn]] void forbidden(const char* name);
 
+template <typename T>
+T argument(const KernelNodeParams& launch, std::size_t index) {
+  T value;
+  std::memcpy(&value,
+              launch.params != nullptr
+                  ? launch.params[index]
+                  : static_cast<char*>(launch.extra[1]) + launch.function->params[index].offset,
+              sizeof value);
+  return value;
+}
+
 void fill(const Fill& it);
 extern Result kernel_fault;
 void run_kernel(const KernelNodeParams& launch);
-void run_graph(const Graph& graph);
+// False unless it is one of those that kspy adds for --locate and --check-finite.
+bool run_probe(const KernelNodeParams& launch);
+void run_graph(const Graph& executable);
 // Each has 4 bytes, and starts as zero.
 void* variable_of(Module* module, const std::string& name);
 void capture_fill(Stream& stream, const Fill& it);

@@ -44,6 +44,9 @@ Result cuMemcpy2DUnaligned_v2(const Copy2d* it) {
   return 0;
 }
 
+Result cuMemsetD8Async(char* to, unsigned char value, std::size_t count) {
+  return fill({to, 0, value, 1, count, 1}), 0;
+}
 Result cuMemsetD8_v2(char* to, unsigned char value, std::size_t count) {
   return std::memset(to, value, count), 0;
 }

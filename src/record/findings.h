@@ -1,0 +1,91 @@
+// The records of the checks: what they have found, and how much they have seen.
+#pragma once
+
+#include "record/launch.h"
+
+namespace kspy::record {
+
+// A launch or another call that a finding names. It holds all that the report says of it, because --last or
+// a full log may drop the call's own record.
+struct Named {
+  std::optional<std::uint64_t> seq;
+  std::string label, caller, layer, call;
+  std::optional<std::uint32_t> stack_id;
+  std::optional<std::uint64_t> stream;
+  std::optional<GraphPlace> graph;
+
+  static constexpr void fields(auto& field) {
+    field("seq", &Named::seq, kIfSet);
+    field("label", &Named::label, kIfSet);
+    field("caller", &Named::caller, kIfSet);
+    field("stack_id", &Named::stack_id, kIfSet);
+    field("layer", &Named::layer, kIfSet);
+    field("stream", &Named::stream, kIfSet);
+    field("graph", &Named::graph, kIfSet, "Of the launch, where it has them");
+    field("call", &Named::call, kIfSet, "The launch with its arguments, as `kspy print` shows it");
+  }
+};
+
+struct Related : Named {
+  std::string role;
+
+  static constexpr std::string_view kName = "related";
+  static constexpr void fields(auto& field) {
+    field("role", &Related::role, kAlways, "What it has to do with the finding");
+    Named::fields(field);
+  }
+};
+
+struct Finding : Record, Named {
+  static constexpr std::string_view kError = "error", kAdvice = "advice";
+
+  std::uint64_t id = 0;
+  std::string kind, severity, message, remedy;
+  std::vector<std::string> details;
+  std::vector<Related> related;
+  std::uint64_t count = 0;
+
+  static constexpr std::string_view kType = "finding", kWhen = "A check has found something";
+  static constexpr void fields(auto& field) {
+    Record::fields(field);
+    field("id", &Finding::id, kAlways,
+          "Unique in its process. A later record with the same `id` replaces this one");
+    field("kind", &Finding::kind, kNeeded, "", Values{"fault hang refused_launch nan"});
+    field("severity", &Finding::severity, kNeeded, "", Values{"error advice"});
+    field("message", &Finding::message, kNeeded, "What happened");
+    Named::fields(field);
+    field("details", &Finding::details, kIfSet, "Further lines, such as each input's range");
+    field("related", &Finding::related, kIfSet, "The other launches and calls that were involved");
+    field("remedy", &Finding::remedy, kIfSet, "What to try next");
+    field("count", &Finding::count, kIfSet, "How often it happened, if more than once");
+  }
+};
+
+struct Unchecked {
+  std::uint64_t count = 0;
+  std::string reason, example;
+
+  static constexpr std::string_view kName = "unchecked";
+  static constexpr void fields(auto& field) {
+    field("count", &Unchecked::count, kAlways);
+    field("reason", &Unchecked::reason, kAlways, "How many launches, wholly or in part, and why");
+    field("example", &Unchecked::example, kIfSet, "One of them");
+  }
+};
+
+struct Coverage : Record {
+  std::string option;
+  std::uint64_t checked = 0;
+  std::vector<Unchecked> unchecked;
+
+  static constexpr std::string_view kType = "coverage",
+                                    kWhen = "For each checking option, at a dump and before the `end`";
+  static constexpr void fields(auto& field) {
+    Record::fields(field);
+    field("option", &Coverage::option, kAlways, "As in the `checks` of the `process`");
+    field("checked", &Coverage::checked, kAlways, "How many launches it has checked in full so far");
+    field("unchecked", &Coverage::unchecked, kIfSet, "The others");
+  }
+};
+
+}  // namespace kspy::record

@@ -1,0 +1,16 @@
+// --locate: has the GPU write down how far each stream has come. See wire/pinned.h.
+#pragma once
+
+#include "shim/state/driver.h"
+
+namespace kspy::shim {
+
+// Makes the launch at that position of the ring, with its marks. `graph` is null unless it is a replay.
+CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
+                     FunctionRef<CUresult> real);
+
+// Call when a stream has been given work that is no launch, such as a wait for an event or a copy. The next
+// launch may then stand still without having begun, so it gets a mark before it too.
+void note_other_work();
+
+}  // namespace kspy::shim
