@@ -120,6 +120,7 @@ void write_argument(Text& line, const record::Argument& argument, bool shows_all
     write_bytes(line, argument, shows_all);
   }
   if (argument.inferred) line << '?';
+  if (argument.workspace) line << ' ' << record::name_of<record::Argument>(&record::Argument::workspace);
   if (argument.tensor) line << ' ' << tensor_text(*argument.tensor, shows_all);
   if (!argument.access.empty()) line << ' ' << printable(argument.access);
 }

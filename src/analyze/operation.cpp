@@ -103,7 +103,8 @@ std::string pointer_name(const Argument& pointer) {
 }
 
 std::string pointer_text(const Argument& pointer) {
-  const std::string name = pointer_name(pointer);
+  std::string name = pointer_name(pointer);
+  if (pointer.workspace) name = fmt::format("{} {}", record::name_of<Argument>(&Argument::workspace), name);
   const std::string type = pointer.tensor ? type_text(*pointer.tensor) : "";
   return name + (name.empty() || type.empty() ? "" : " ") + type;
 }
@@ -158,6 +159,7 @@ class OperationBuilder {
   Operation build(const std::vector<Argument>* arguments) {
     if (arguments != nullptr) leaves_.add(*arguments, nullptr);
     drop_copies();
+    drop_places_in_workspaces();
     has_shapes_ = std::ranges::any_of(
         leaves_.pointers, [](const Leaf& each) { return each.self->tensor && each.self->tensor->shape; });
     operation_.is_operator = launch_.op_args && !launch_.op.value_or("").empty();
@@ -188,6 +190,19 @@ class OperationBuilder {
     }
     std::erase_if(leaves_.pointers, [&](const Leaf& each) {
       return each.is_scanned() && !is_new(each, each.self->tensor != nullptr);
+    });
+  }
+
+  // Where a library keeps its counters and flags tells nobody anything, so one pointer stands for them all.
+  void drop_places_in_workspaces() {
+    const auto is_workspace = [](const Leaf& each) { return each.self->workspace && each.self->buffer; };
+    std::set<std::uint64_t> shown;
+    for (const Leaf& each : leaves_.pointers) {
+      if (is_workspace(each) && each.self->tensor) shown.insert(each.self->buffer->id);
+    }
+    std::erase_if(leaves_.pointers, [&](const Leaf& each) {
+      return is_workspace(each) && !each.self->tensor && each.is_scanned() &&
+             !shown.insert(each.self->buffer->id).second;
     });
   }
 

@@ -51,6 +51,12 @@ class BufferMap {
     return address >= lowest_ && address < highest_ ? look_up(address) : nullptr;
   }
 
+  // PyTorch's allocator has given the buffer out, and has not had it back. A graph's pool does not count.
+  bool is_allocated_tensor(const Buffer& buffer) const {
+    const Buffer* present = tensors_.find(buffer.address);
+    return present != nullptr && present->id == buffer.id && !present->is_freed;
+  }
+
   // What has become of the buffer that a graph's pointer had when the graph was built.
   Buffer revisit(const Buffer& captured, std::uint64_t pointer) const;
 

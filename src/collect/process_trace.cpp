@@ -141,6 +141,7 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kOutputs: state_.tensors.leave(bytes); return state_.observer->on_outputs();
     case kForward: return state_.tensors.note_forward(bytes);
     case kTensorName: return state_.tensors.add_name(bytes);
+    case kWorkspace: return state_.tensors.add_workspace(small<wire::WorkspaceEvent>(bytes));
     case kTiming: return times_.apply(small<wire::TimingEvent>(bytes));
     case kCorrelation: return times_.claim(small<wire::CorrelationEvent>(bytes));
     case kNodeCopy: return times_.add_copy(small<wire::NodeCopyEvent>(bytes));

@@ -272,6 +272,7 @@ struct Argument {
   std::string_view rest_hash;
   std::shared_ptr<const Tensor> tensor;
   std::string_view access;
+  bool workspace = false;
 
   static constexpr std::string_view kName = "entry";
   static constexpr void fields(auto& field) {
@@ -287,6 +288,8 @@ struct Argument {
     field("access", &Argument::access, kIfSet,
           "Under `--tensors`, what the launch does with that memory. Absent if unknown",
           Values{"read write read_write"});
+    field("workspace", &Argument::workspace, kIfSet,
+          "Under `--tensors`, that memory is cuBLAS's [workspace](tensors.md#workspaces) or the operator's");
     field("hash", &Argument::hash, kIfSet,
           "Under `--hash`, of the whole buffer after the launch, if that was watched and has at most 256 MiB",
           kHash);

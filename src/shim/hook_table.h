@@ -220,6 +220,7 @@
   X(nvrtcCompileProgram,                               0, nvrtc::compile_program) \
   X(nvrtcDestroyProgram,                               0, nvrtc::destroy_program) \
   \
+  X(cublasSetWorkspace_v2,                             0, blas::set_workspace) \
   X(cublasLtMatmul,                                    0, blas::lt_matmul) \
   KSPY_GEMM(X, cublasHgemm,                  kNone, kNoTypes, CUDA_R_16F) \
   KSPY_GEMM(X, cublasSgemm_v2,               kNone, kNoTypes, CUDA_R_32F) \

@@ -48,8 +48,10 @@ std::vector<Target> targets_of(const Launch& launch) {
   tensors.resize(regions.size());
   std::vector<Target> targets;
   targets.reserve(regions.size());
-  for (std::size_t index = 0; index < regions.size(); ++index)
-    targets.push_back(target_of(regions[index], tensors[index].tensor));
+  for (std::size_t index = 0; index < regions.size(); ++index) {
+    const collect::PointerTensor& known = tensors[index];
+    targets.push_back(target_of(regions[index], known.rest ? known.rest : known.tensor));
+  }
   return targets;
 }
 

@@ -59,6 +59,12 @@ struct GemmEvent {
   std::int16_t compute_type = 0;  // cublasComputeType_t, or 0 where the call does not name one.
 };
 
+// Under --tensors, the program has given cuBLAS this memory to work in.
+struct WorkspaceEvent {
+  std::uint64_t address;
+  std::uint64_t size;
+};
+
 constexpr std::uint64_t kNoStack = 0;
 constexpr std::size_t kMaxFrames = 256;
 constexpr std::size_t kMaxRanges = 64;

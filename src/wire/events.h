@@ -53,6 +53,7 @@ enum class EventKind : std::uint8_t {
   kXlaText,       // XlaTextEvent, then the text. This and the next two are in xla.h.
   kXlaScope,      // XlaScopeEvent, then XlaRanges
   kXlaNode,       // XlaNodeEvent
+  kWorkspace,     // WorkspaceEvent
   kEnd,           // No event has this kind. It stays last, so that SlotWord can check that every kind fits.
 };
 

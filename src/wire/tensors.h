@@ -14,7 +14,7 @@ enum class ValueKind : std::uint8_t {
   kString,  // `count` bytes follow, padded to whole words.
   kList,    // `count` values follow.
   kTensor,  // `bits` is its storage's address. Its storage offset follows, then `count` sizes and strides.
-  kUnreadable,  // A tensor that is not strided memory.
+  kUnreadable,  // A tensor that is not strided memory. `bits` is its c10::DeviceType.
 };
 
 // A c10::IValue.

@@ -96,7 +96,7 @@ def test_what_is_not_sure_is_marked(pytorch):
     source = """
         def steps(a):
             out = padded(a.T)
-            launch_on(a[1], padded(a))
+            launch_on(a[1], a[1, 1], padded(a))
             launch_writing(out, a.T + 1), launch_writing(out, a.T + 2)
             # The kernel writes only what lies behind the tensor.
             during_launch(lambda: ctypes.memset(out.data_ptr() + out.nbytes, 0, 4))
@@ -111,12 +111,13 @@ def test_what_is_not_sure_is_marked(pytorch):
         define("swell(Tensor(a!) a) -> Tensor(a!)", grow)(x[0, :2])
         """
     run = pytorch.trace(program(source), VALUES)
-    (middle, scratch), (first,), (second,), (behind,), (later,), (grown,), (swollen,) = map(
+    (rows, middle, scratch), (first,), (second,), (behind,), (later,), (grown,), (swollen,) = map(
         data_of, run.launches
     )
     x = numpy.arange(15, dtype="float32").reshape(3, 5)
-    assert flags(middle) == {"whole_range"}
-    assert_holds(pytorch, middle, "after", x[1:].ravel())
+    assert (flags(rows), flags(middle)) == (set(), {"whole_range"})
+    assert_holds(pytorch, rows, "after", x[1:])
+    assert_holds(pytorch, middle, "after", x.ravel()[6:])
     assert flags(scratch) & {"whole_range", "inferred"}
     assert_holds(pytorch, first, "after", x.T + 1)
     assert_holds(pytorch, second, "after", x.T + 2)

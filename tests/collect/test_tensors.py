@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import textwrap
 
@@ -205,6 +206,12 @@ def test_what_could_mislead(pytorch):
             return out
         define("accumulate(Tensor a) -> Tensor", accumulate)
         define("two(Tensor a, Tensor b) -> Tensor", lambda a, b: (launch_on(a, b), a.clone())[1])
+        symbol = "multi_tensor_apply_kernel"
+        chunk = load(symbol, f".version 8.0 .entry {symbol}(.param .u64 p) {{}}".encode())
+        def foreach(tensors):
+            for each in tensors: launch(chunk, ctypes.c_void_p(each.data_ptr()))
+        define("foreach(Tensor(a!)[] tensors) -> ()", foreach)
+        mark("foreach"); torch.ops.ours.foreach([fresh(1), fresh(2)])
         mark("accumulate"); torch.ops.ours.accumulate(x)
         two = "torch.ops.ours.two"
         unit = torch.jit.CompilationUnit(f"def f(a, b, c): return {two}(a, {two}(b, c))\\n")
@@ -228,6 +235,7 @@ def test_what_could_mislead(pytorch):
         """
     parts = by_mark(pytorch.trace(with_model(OPERATORS + textwrap.dedent(source)), TENSORS))
     assert "access" not in pointers(*parts["accumulate"])[0]
+    assert [pointers(launch)[0].get("access") for launch in parts["foreach"]] == ["read_write"] * 2
     inner = parts["script"][0]
     assert [each["tensor"]["shape"] for each in inner["op_args"]] == inner["op_shapes"] == [[2], [3]]
     assert [launch["layer"] for launch in parts["shared"]] == ["0", "0.down", "0.act", "1", "1.down", "1"]
@@ -253,6 +261,74 @@ def test_tritons_launch_takes_no_gil_inside_another_tools_wrapper(pytorch):
         (None, [5, 4]),
         ("0", [5, 4]),
     ]
+
+
+def test_workspaces_are_told_from_tensors_and_from_unknown_memory(pytorch):
+    source = """
+        def raw(size):
+            "Memory from the allocator that no operator shows."
+            return on_gpu(torch.frombuffer(bytearray(size), dtype=torch.uint8))
+        define("make(ScalarType dtype) -> Tensor", lambda dtype: fresh(64, dtype=dtype))
+        kept = raw(64)
+        def convolve(a):
+            out, make = fresh(2), torch.ops.ours.make
+            launch_on(a, out, raw(64)[8:], make(torch.uint8), make(torch.half), kept)
+            return out
+        define("convolve(Tensor a) -> Tensor", convolve)
+        mark("operator"); torch.ops.ours.convolve(x)
+
+        blas, handle, size = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), ctypes.c_size_t(64)
+        def at(tensor): return ctypes.c_void_p(tensor.data_ptr())
+        first, second, one = raw(128), raw(64), ctypes.byref(ctypes.c_float(1))
+        blas.cublasCreate_v2(ctypes.byref(handle))
+        blas.cublasLtMatmul(handle, *[None] * 12, at(second), size, None)
+        blas.cublasSetWorkspace_v2(handle, at(first), size)
+        mark("cublas")
+        for out in kept, first:
+            blas.cublasSgemm_v2(handle, 0, 0, 1, 1, 1, one, at(x), 1, at(x), 1, one, at(out), 1)
+        launch_on(second, first[64:])
+        release(second.data_ptr(), 64)
+        launch_on(second)
+        """
+    command = [*with_model(OPERATORS + textwrap.dedent(source)), PROGRAMS / "mock/libcublas.so.13"]
+    parts = by_mark(pytorch.trace(command, TENSORS))
+    shown = {
+        name: [["workspace" in entry for entry in pointers(launch)] for launch in launches]
+        for name, launches in parts.items()
+    }
+    assert shown["operator"][0] == [False, False, True, True, False, False]
+    assert shown["cublas"] == [[True, False], [True, False], [True, False], [False]]
+    line = next(line for line in pytorch.kspy("print", pytorch.log).stdout.splitlines() if "convolve" in line)
+    assert re.search(r"using workspace buf\d+\+8\?, workspace buf\d+\? uint8\[64\]\?, buf", line), line
+
+
+def test_the_compilers_fake_tensors_give_no_message(pytorch):
+    source = """
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        class Wrapper(torch.Tensor):
+            @classmethod
+            def __torch_dispatch__(cls, function, types, args, kwargs=None):
+                function(inner)
+                return args[0]
+        def compute(a):
+            launch_on(constant := fresh(1))
+            return constant
+        define("compute(Tensor a) -> Tensor", compute)
+        def with_constant(a):
+            with torch._subclasses.fake_tensor.unset_fake_temporarily(): torch.ops.ours.compute(x)
+            return torch.empty(1)
+        torch.library.register_fake("ours::compute", with_constant)
+        wrapper = torch.Tensor._make_wrapper_subclass(Wrapper, (2, 2))
+        inner = FakeTensorMode().from_tensor(x)
+        torch.ops.ours.compute(inner), torch.ops.ours.compute(wrapper)
+        inner = x
+        if sys.argv[1] == "real": torch.ops.ours.compute(wrapper)
+        """
+    for kind, messages in ("fake", 0), ("real", 1):
+        run = pytorch.trace(
+            [*with_model(OPERATORS + textwrap.dedent(source)), kind], TENSORS | {"force": True}
+        )
+        assert (len(run.launches), len(run.messages)) == (2 + messages, messages), run.messages
 
 
 def test_unusual_tensors_give_less_and_one_message(pytorch):

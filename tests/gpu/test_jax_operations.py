@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from harness import entries
 from workload_commands import workload
 
 pytestmark = pytest.mark.gpu
@@ -58,12 +59,28 @@ def test_launches_have_their_operations_lines_and_tensors(tracer):
         step
     )
 
-    generated = [launch for launch in step if re.match("(loop|input|wrapped)_", launch["op"])]
+    # XLA names the kernels that it generates after their fusions. Tuning may give a product to a library.
+    generated = [launch for launch in step if launch["name"] == launch["op"].replace(".", "_")]
     assert generated, shown(step)
+
+    def sizes_of(name):
+        return [
+            [int(size) for size in each.split(",") if size] for each in re.findall(r"\[(.*?)\]", shapes[name])
+        ]
+
+    results = {}
     for launch in generated:
-        written = [each["tensor"]["shape"] for each in launch["args"] if each.get("access") == "write"]
-        sizes = re.findall(r"\[(.*?)\]", shapes[launch["op"]])
-        assert written == [[int(size) for size in each.split(",") if size] for each in sizes], launch
+        pointers = [each for each in entries(launch) if "buffer" in each]
+        read, written = (
+            [each for each in pointers if each.get("access") == how] for how in ("read", "write")
+        )
+        operands = [each["name"] for each in launch["op_args"] if "tensor" in each]
+        assert [each["tensor"]["shape"] for each in written] == sizes_of(launch["op"]), str(launch)
+        assert [[each["tensor"]["shape"]] for each in read] == list(map(sizes_of, operands)), str(launch)
+        # The parameters are matched by position, so each operand must be where its fusion wrote it.
+        for name, each in zip(operands, read, strict=True):
+            assert results.get(name, each["value"]) == each["value"], f"{name} in {launch}"
+        results[launch["op"]] = written[0]["value"]
 
     eager = [launch for launch in run.launches if launch.get("op_parents") == ["jit_tanh"]]
     assert [launch["caller"] for launch in eager] == ["train.py:15", "train.py:16"], shown(eager)

@@ -52,6 +52,11 @@ for name, (given, function) in cases.items():
     with torch.cuda.nvtx.range("case"), torch.cuda.nvtx.range(name):
         result = function(given)
     truth[name] = [describe(given), describe(result)]
+# Here it does split, and the second kernel's pointers are into the middle of their tensors.
+given = pool[:: 1 << 27]
+with torch.cuda.nvtx.range("case"), torch.cuda.nvtx.range("split"):
+    result = given.neg()
+truth["split"] = [describe(given), describe(given[3:]), describe(result[3:])]
 print(json.dumps(truth))
 """
     run = tracer.trace(torch_script(tracer, source), {"tensors": True, "stats": True, "range": "case"})

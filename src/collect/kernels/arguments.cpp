@@ -131,6 +131,7 @@ class ArgumentFormat::Writer {
     if (!tensors.empty()) {
       if (tensors[0].tensor) record::write(text << key<&Argument::tensor>, tensors[0].tensor);
       if (!tensors[0].access.empty()) (text << key<&Argument::access>).quoted(tensors[0].access);
+      if (tensors[0].is_workspace) write_flag<&Argument::workspace>(text);
       tensors = tensors.subspan(1);
     }
     if (data == nullptr || !data->contains(offset)) return;

@@ -18,10 +18,13 @@ struct Binding {
   Buffer buffer;
 };
 
-// A pointer's `tensor` and `access`.
+// A pointer's `tensor`, `access` and `workspace`.
 struct PointerTensor {
   std::optional<record::Tensor> tensor;
   std::string_view access;
+  bool is_workspace = false;  // An operator's own is known only once the launch no longer awaits_outputs().
+  // For a pointer into the middle of a tensor, the elements from there on, if a shape can describe them.
+  std::optional<record::Tensor> rest;
 };
 
 // What watching a launch has shown of the memory behind one pointer.

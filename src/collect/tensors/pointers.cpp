@@ -64,13 +64,35 @@ std::optional<record::Tensor> described_by_kernel(const Launch& launch, const de
   return tensor;
 }
 
-// XLA gives no addresses, so a fusion's tensors are matched with its kernel's parameters by position.
-const PointerTensor* described_by_xla(const Launch& launch, const decode::Field& field) {
+// XLA gives no addresses, so a fusion's tensors are matched with its kernel's parameters by position. A
+// kernel that XLA makes with Triton may take a TMA descriptor in the place of a pointer.
+const PointerTensor* described_by_xla(const Launch& launch, const Binding& binding) {
   const std::vector<decode::Field>& params = launch.kernel->arguments->fields();
   if (!launch.origin.hlo || launch.origin.hlo->parameters.size() != params.size()) return nullptr;
-  const auto param = std::ranges::find(params, field.offset, &decode::Field::offset);
-  if (param == params.end() || param->size != sizeof(std::uint64_t)) return nullptr;
+  const auto param = std::ranges::find(params, binding.offset, &decode::Field::offset);
+  if (param == params.end() || (param->size != decode::kAddressSize && param->size < decode::kTensorMapBytes))
+    return nullptr;
   return &launch.origin.hlo->parameters[static_cast<std::size_t>(param - params.begin())];
+}
+
+// ATen splits a tensor that spans over 2 GiB among several kernels, along the axis with the longest steps.
+std::optional<record::Tensor> rest_of(const SeenTensor& seen, std::uint64_t pointer) {
+  const std::vector<std::uint64_t>& shape = seen.tensor.shape.value();
+  const std::vector<std::int64_t>& strides = seen.tensor.strides.value();
+  std::uint64_t span = 1, step = 0;
+  std::size_t outermost = 0;
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const auto stride = static_cast<std::uint64_t>(strides[axis]);
+    span += (shape[axis] - 1) * stride;
+    if (shape[axis] > 1 && stride > step) std::tie(outermost, step) = std::tie(axis, stride);
+  }
+  const std::uint64_t step_bytes = span > 0 ? step * (seen.range.size / span) : 0;
+  const std::uint64_t skipped = pointer - seen.range.address;
+  if (step_bytes == 0 || skipped % step_bytes != 0 || skipped / step_bytes >= shape[outermost])
+    return std::nullopt;
+  record::Tensor rest = seen.tensor;
+  (*rest.shape)[outermost] -= skipped / step_bytes;
+  return rest;
 }
 
 // `tensors` is sorted by address.
@@ -92,7 +114,10 @@ PointerTensor find_among(std::span<const SeenTensor> tensors, std::uint64_t poin
   if (found.tensor) return found;
   for (const SeenTensor& seen : tensors) {
     if (seen.range.address > pointer) break;
-    if (pointer < seen.range.end()) take(seen, {seen.tensor.dtype});
+    if (pointer >= seen.range.end() || seen.buffer_id != buffer.id) continue;
+    const bool is_only_one = !found.tensor;
+    take(seen, {seen.tensor.dtype});
+    found.rest = is_only_one ? rest_of(seen, pointer) : std::nullopt;
   }
   return found;
 }
@@ -112,6 +137,10 @@ std::string_view access_of(const Launch& launch, const decode::Field& field, std
   if (field.pointee.is_const) return Argument::kRead;
   if (field.pointee.is_output) return Argument::kWrite;
   if (by_operator == Argument::kRead) return by_operator;
+  // An optimizer shares its tensors out among several launches, and each does all the work on its own.
+  if (by_operator == Argument::kReadWrite &&
+      launch.kernel->name.mangled.find("multi_tensor_apply_kernel") != std::string::npos)
+    return by_operator;
   const OperatorCall* call = launch.origin.tensors->call.get();
   const bool is_alone = call != nullptr && !call->is_open && call->launches == 1 && !call->has_helpers;
   const std::string_view in_gemm = launch.gemm ? access_in_gemm(*launch.gemm, pointer) : "";
@@ -119,8 +148,17 @@ std::string_view access_of(const Launch& launch, const decode::Field& field, std
   return is_alone ? by_operator : "";
 }
 
+// `is_operand` says that the operator has the memory as one of its tensors.
+bool is_workspace(const Launch& launch, const Binding& binding, bool is_given_to_cublas, bool is_operand) {
+  // An extension can pass its workspace through an operator to cuBLAS.
+  if (is_given_to_cublas && launch.gemm)
+    return access_in_gemm(*launch.gemm, launch.word_at(binding.offset)).empty();
+  const OperatorCall* call = launch.origin.tensors->call.get();
+  return !is_operand && (is_given_to_cublas || (call != nullptr && call->has_workspace(binding.buffer)));
+}
+
 PointerTensor describe_pointer(const Launch& launch, const decode::Field& field, const Binding& binding) {
-  if (const PointerTensor* parameter = described_by_xla(launch, field)) return *parameter;
+  if (const PointerTensor* parameter = described_by_xla(launch, binding)) return *parameter;
   std::optional<record::Tensor> described = described_by_kernel(launch, field, binding);
   const TensorScope* scope = launch.origin.tensors.get();
   if (scope == nullptr) return {std::move(described)};
@@ -135,7 +173,8 @@ PointerTensor describe_pointer(const Launch& launch, const decode::Field& field,
 
   const auto recalled =
       std::ranges::lower_bound(scope->recalled, pointer, {}, &TensorScope::Recalled::address);
-  if (recalled != scope->recalled.end() && recalled->address == pointer) {
+  const bool is_recalled = recalled != scope->recalled.end() && recalled->address == pointer;
+  if (is_recalled) {
     const std::optional<record::Tensor>& earlier = recalled->tensor;
     const bool adds_shape =
         earlier && tensor && !tensor->shape && earlier->shape && earlier->dtype == tensor->dtype;
@@ -145,7 +184,11 @@ PointerTensor describe_pointer(const Launch& launch, const decode::Field& field,
     }
     if (tensor) tensor->name = recalled->name;
   }
-  return {std::move(tensor), access_of(launch, field, pointer, of_operator.access)};
+  const bool is_in_middle = tensor && !tensor->shape && !tensor->inferred;
+  return {std::move(tensor), access_of(launch, field, pointer, of_operator.access),
+          is_workspace(launch, binding, is_recalled && recalled->is_given_to_cublas,
+                       of_operator.tensor.has_value()),
+          is_in_middle ? of_operator.rest : std::nullopt};
 }
 
 }  // namespace
@@ -156,7 +199,7 @@ std::vector<PointerTensor> tensors_of(const Launch& launch) {
   launch.for_each_binding([&](std::size_t index, const decode::Field& field) {
     PointerTensor found = describe_pointer(launch, field, launch.bindings[index]);
     // Most opaque structs hold no descriptor, and their launches allocate nothing.
-    if (!found.tensor && found.access.empty()) return;
+    if (!found.tensor && found.access.empty() && !found.is_workspace) return;
     tensors.resize(launch.bindings.size());
     tensors[index] = std::move(found);
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/ranges.h"
+#include "collect/buffer_map.h"
 #include "record/launch.h"
 
 namespace kspy::collect {
@@ -23,6 +24,11 @@ struct OperatorCall {
   bool has_helpers = false;         // Operators within it may have written its outputs too.
   std::uint32_t launches = 0;
   std::int64_t awaited_since_us = 0;
+  // By id, its launches' buffers that no tensor has been seen in. Once it has returned, only those that it
+  // has freed, which were its workspaces.
+  std::map<std::uint64_t, Buffer> workspaces;
+
+  bool has_workspace(const Buffer& buffer) const { return !is_open && workspaces.contains(buffer.id); }
 };
 
 struct TensorScope {
@@ -31,6 +37,7 @@ struct TensorScope {
     std::uint64_t address;
     std::string name;
     std::optional<record::Tensor> tensor;
+    bool is_given_to_cublas = false;  // As its workspace.
   };
 
   std::string layer;

@@ -68,10 +68,23 @@ std::string TensorTable::layer_of(const wire::Sequence& node) const {
   return after != found->second.begin() ? std::prev(after)->layer : "";
 }
 
-std::vector<SeenTensor> TensorTable::read_tensors(wire::Bytes bytes, std::string_view access) {
+std::vector<SeenTensor> TensorTable::read_tensors(wire::Bytes bytes) {
   ValueReader reader(bytes, buffers_, 0);
-  while (!reader.is_done()) reader.next(access);
+  while (!reader.is_done()) reader.next();
   has_met_unreadable_ = has_met_unreadable_ || reader.has_met_unreadable;
+  return std::move(reader.tensors);
+}
+
+// torch.compile traces with fake tensors, within wrappers of its own. It computes their constants in earnest,
+// so such an operator can allocate, and is then reported.
+std::vector<SeenTensor> TensorTable::read_outputs(wire::Bytes bytes, const wire::OutputsEvent& event) {
+  ValueReader reader(wire::take_part(bytes, event.output_words * sizeof(std::int64_t)), buffers_, 0);
+  while (!reader.is_done()) reader.next(Argument::kWrite);
+  if (reader.has_met_unreadable) {
+    bool& is_compiling = threads_[event.tid].is_compiling;
+    is_compiling = is_compiling || reader.has_met_meta;
+    has_met_unreadable_ = has_met_unreadable_ || !is_compiling;
+  }
   return std::move(reader.tensors);
 }
 
@@ -90,6 +103,30 @@ void TensorTable::remember(std::span<const SeenTensor> tensors) {
       remembered_.assign(each.range.address, each.range.end(), std::make_shared<SeenTensor>(each));
     }
   }
+}
+
+const SeenTensor* TensorTable::last_seen(std::uint64_t address, const Buffer& buffer) const {
+  const auto* entry = remembered_.find(address);
+  return entry != nullptr && (*entry)->buffer_id == buffer.id ? entry->get() : nullptr;
+}
+
+// PyTorch takes a workspace straight from its allocator, or as a flat tensor of bytes.
+bool TensorTable::may_be_workspace(std::uint64_t address, const Buffer& buffer) const {
+  const auto is_untyped = [](const SeenTensor* seen) {
+    return seen == nullptr || (seen->tensor.dtype == "uint8" && seen->tensor.shape->size() == 1);
+  };
+  // A pointer can lie past its tensor's end.
+  return is_untyped(last_seen(address, buffer)) && is_untyped(last_seen(buffer.address, buffer)) &&
+         buffers_.is_allocated_tensor(buffer);
+}
+
+// Any other allocator may hand the memory out again unseen, as XLA's does.
+void TensorTable::add_workspace(const wire::WorkspaceEvent& event) {
+  const Buffer* buffer = buffers_.find(event.address);
+  if (buffer == nullptr || !buffer->is_tensor) return;
+  if (cublas_workspaces_.size() > kMaxRemembered) cublas_workspaces_ = {};
+  const std::uint64_t size = std::min(event.size, buffer->range().end() - event.address);
+  cublas_workspaces_.assign(event.address, event.address + size, buffer->id);
 }
 
 std::shared_ptr<OperatorCall> TensorTable::read_call(wire::Bytes inputs, std::string_view schema) {
@@ -131,6 +168,7 @@ void TensorTable::enter(wire::Bytes bytes) {
     std::erase_if(threads_, [](const auto& each) { return each.second.calls.empty(); });
 
   Thread& thread = threads_[event.tid];
+  thread.is_compiling = false;
   thread.calls.resize(std::min<std::size_t>(event.depth, kMaxOperatorDepth));
   if (event.is_new != 0 && !thread.calls.empty()) thread.calls.back() = read_call(inputs, schema);
   thread.scope = std::make_shared<TensorScope>(
@@ -142,8 +180,7 @@ void TensorTable::enter(wire::Bytes bytes) {
 
 void TensorTable::leave(wire::Bytes bytes) {
   const auto event = wire::take<wire::OutputsEvent>(bytes).value();
-  std::vector<SeenTensor> outputs =
-      read_tensors(wire::take_part(bytes, event.output_words * sizeof(std::int64_t)), Argument::kWrite);
+  std::vector<SeenTensor> outputs = read_outputs(bytes, event);
   remember(outputs);
   const auto thread = threads_.find(event.tid);
   if (thread == threads_.end() || event.depth == 0 || thread->second.calls.size() < event.depth) return;
@@ -165,6 +202,8 @@ void TensorTable::leave(wire::Bytes bytes) {
   std::erase_if(outputs, is_input);
   call->tensors.insert(call->tensors.begin(), outputs.begin(), outputs.end());
   sort_by_address(call->tensors);
+  std::erase_if(call->workspaces,
+                [this](const auto& each) { return buffers_.is_allocated_tensor(each.second); });
   call->is_open = false;
   call->has_helpers = event.has_helpers != 0;
 }
@@ -181,15 +220,18 @@ void TensorTable::recall(Launch& launch, bool is_retold) {
   for (const auto& [offset, buffer] : launch.bindings) {
     TensorScope::Recalled recalled{launch.word_at(offset)};
     ByteRange range{recalled.address, 1};
-    if (const auto* entry = remembered_.find(recalled.address);
-        entry != nullptr && (*entry)->buffer_id == buffer.id) {
-      const SeenTensor& seen = **entry;
+    if (const SeenTensor* seen = last_seen(recalled.address, buffer)) {
       recalled.tensor =
-          seen.range.address == recalled.address ? seen.tensor : record::Tensor{seen.tensor.dtype};
-      range = seen.range;
+          seen->range.address == recalled.address ? seen->tensor : record::Tensor{seen->tensor.dtype};
+      range = seen->range;
+    }
+    if (may_be_workspace(recalled.address, buffer)) {
+      const std::uint64_t* id = cublas_workspaces_.find(recalled.address);
+      recalled.is_given_to_cublas = id != nullptr && *id == buffer.id;
+      if (scope.awaits_outputs()) scope.call->workspaces.try_emplace(buffer.id, buffer);
     }
     if (const Name* name = name_at(range, buffer.id)) recalled.name = name->text;
-    if (!buffer.is_freed && (recalled.tensor || !recalled.name.empty()))
+    if (!buffer.is_freed && (recalled.tensor || !recalled.name.empty() || recalled.is_given_to_cublas))
       scope.recalled.push_back(std::move(recalled));
   }
   std::ranges::sort(scope.recalled, {}, &TensorScope::Recalled::address);

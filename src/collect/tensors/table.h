@@ -20,6 +20,8 @@ class TensorTable {
   void note_forward(wire::Bytes bytes);
   void add_name(wire::Bytes bytes);
 
+  void add_workspace(const wire::WorkspaceEvent& event);
+
   // For the launch that the thread makes now.
   std::shared_ptr<TensorScope> scope_of(std::uint32_t tid);
   // Adds to the launch's scope what is known of its pointers' memory, and names its GEMM's operands.
@@ -32,6 +34,7 @@ class TensorTable {
   struct Thread {
     std::vector<std::shared_ptr<OperatorCall>> calls;  // By depth. Null for those that have launched nothing.
     std::shared_ptr<TensorScope> scope;
+    bool is_compiling = false;  // An operator has returned a fake tensor since the last launch.
   };
   struct Forward {
     std::int64_t first_node;
@@ -43,8 +46,11 @@ class TensorTable {
   };
 
   std::shared_ptr<OperatorCall> read_call(wire::Bytes inputs, std::string_view schema);
-  std::vector<SeenTensor> read_tensors(wire::Bytes bytes, std::string_view access = {});
+  std::vector<SeenTensor> read_tensors(wire::Bytes bytes);
+  std::vector<SeenTensor> read_outputs(wire::Bytes bytes, const wire::OutputsEvent& event);
   void remember(std::span<const SeenTensor> tensors);
+  const SeenTensor* last_seen(std::uint64_t address, const Buffer& buffer) const;
+  bool may_be_workspace(std::uint64_t address, const Buffer& buffer) const;
   std::string layer_of(const wire::Sequence& node) const;
   const Name* name_at(ByteRange range, std::uint64_t buffer_id) const;
 
@@ -54,6 +60,7 @@ class TensorTable {
   std::unordered_map<std::uint64_t, std::deque<Forward>> forwards_;  // By PyTorch's number of the thread.
   RangeMap<std::shared_ptr<SeenTensor>> remembered_;
   RangeMap<Name> names_;
+  RangeMap<std::uint64_t> cublas_workspaces_;                          // Each has the id of its buffer.
   std::unordered_map<std::uint64_t, std::uint64_t> reading_by_model_;  // The latest reading of its names.
   std::uint64_t readings_ = 0;
   bool has_met_unreadable_ = false;

@@ -9,6 +9,8 @@
 namespace kspy::collect {
 namespace {
 
+constexpr std::int64_t kMetaDevice = 14;  // c10::DeviceType
+
 struct ScalarType {
   std::int64_t number;
   std::string_view dtype;
@@ -87,7 +89,10 @@ record::NamedValue ValueReader::next(std::string_view access, int depth) {
       bytes_ = bytes_.subspan(std::min((text.size() + 7) / 8 * 8, bytes_.size()));
       return {.value = text};
     }
-    case kUnreadable: has_met_unreadable = true; return {};
+    case kUnreadable:
+      has_met_unreadable = true;
+      has_met_meta = has_met_meta || header.bits == kMetaDevice;
+      return {};
     default: return {};
   }
 }

@@ -260,11 +260,24 @@ inline Status trace(RealOf<Status> real, Gemm& gemm, FunctionRef<bool> describe)
   return result;
 }
 
+inline void report_workspace(Word address, std::size_t size) {
+  wire::RingWriter* ring = connected_ring();
+  if (ring != nullptr && ring->collector().records_tensors && address != 0)
+    ring->send_small(wire::EventKind::kWorkspace, wire::WorkspaceEvent{address, size});
+}
+
+inline Status set_workspace(RealOf<Status> real, void* /*handle*/, Word workspace, std::size_t size) {
+  const Status result = real();
+  if (result == Status::kSuccess) report_workspace(workspace, size);
+  return result;
+}
+
 inline Status lt_matmul(RealOf<Status> real, void* /*handle*/, void* operation, const void* alpha, Word a,
                         void* layout_a, Word b, void* layout_b, const void* beta, Word c, void* layout_c,
-                        Word d, void* layout_d, void* /*algorithm*/, void* /*workspace*/, std::size_t,
-                        CUstream stream) {
+                        Word d, void* layout_d, void* /*algorithm*/, Word workspace,
+                        std::size_t workspace_size, CUstream stream) {
   Gemm gemm{{.a = {a}, .b = {b}, .c = {c}, .d = {d}}, stream, alpha, beta};
+  report_workspace(workspace, workspace_size);
   return trace(real, gemm, [&] {
     return read_descriptors(real.address, operation, {layout_a, layout_b, layout_c, layout_d}, gemm);
   });

@@ -262,9 +262,10 @@ std::optional<wire::Value> TorchAbi::number_in(Words tensor) const {
 
 void TorchAbi::add_tensor(Words tensor, WordScratch& words) const {
   using enum wire::ValueKind;
-  const std::uint16_t type = std::bit_cast<TypeAndDevice>(tensor[rank_at_ + kTypeAndDevice]).type;
+  const auto [type, device_type, device_index, flags] =
+      std::bit_cast<TypeAndDevice>(tensor[rank_at_ + kTypeAndDevice]);
   if (!is_strided_memory(tensor) || type > UINT8_MAX) {
-    add_header({.kind = tensor == undefined_tensor_ ? kNone : kUnreadable}, words);
+    add_header({.kind = tensor == undefined_tensor_ ? kNone : kUnreadable, .bits = device_type}, words);
     return;
   }
   const std::span sizes = sizes_of(tensor);

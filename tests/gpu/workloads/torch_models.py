@@ -36,29 +36,31 @@ with torch.device("cuda"):
     if name in ("llama", "generate"):
         import transformers
 
-        sizes = {"vocab_size": 2048, "hidden_size": 512, "intermediate_size": 1408}
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+        sizes = {"vocab_size": 8192, "hidden_size": 2048, "intermediate_size": 5632}
+        heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
         model = transformers.LlamaForCausalLM(
             transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=2)
         ).bfloat16()
-        inputs = torch.randint(0, 2048, (4, 512))
+        inputs = torch.randint(0, 8192, (4, 1024))
     else:
         from torchvision import models
 
         model = models.resnet18() if name == "resnet" else models.VisionTransformer(224, 16, 2, 4, 256, 1024)
         inputs = torch.randn(16, 3, 224, 224)
 run = torch.compile(model) if mode == "compiled" else model
-optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
 
 def step():
     if name == "generate":
-        model.generate(inputs[:, :64], max_new_tokens=4, do_sample=True, top_p=0.9, pad_token_id=0)
+        model.generate(inputs[:, :64], max_new_tokens=8, do_sample=True, top_p=0.9, pad_token_id=0)
         return
     loss = (
         run(inputs, labels=inputs, use_cache=False).loss if name == "llama" else run(inputs).square().mean()
     )
     loss.backward()
+    if name == "llama":
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
 

@@ -1,5 +1,6 @@
 // A stand-in for cuBLAS's single-precision products. Each launches two kernels, as a split one does.
 // cuBLASLt's descriptors need no GPU, so the tests make them with the real library.
+#include <array>
 #include <cstdint>
 
 #include "mock.h"
@@ -15,6 +16,8 @@ struct Handle {
   Function* kernel = nullptr;
   Stream* stream = nullptr;
   int pointer_mode = 0;
+  Function* split_kernel = nullptr;  // It takes a place in the workspace, and the result.
+  char* workspace = nullptr;
 };
 
 struct Matrix {
@@ -57,6 +60,13 @@ int cublasGetStream_v2(const Handle* handle, Stream** stream) { return *stream =
 int cublasSetPointerMode_v2(Handle* handle, int mode) { return handle->pointer_mode = mode, 0; }
 int cublasGetPointerMode_v2(const Handle* handle, int* mode) { return *mode = handle->pointer_mode, 0; }
 
+int cublasSetWorkspace_v2(Handle* handle, char* workspace, std::size_t) {
+  Module* module = nullptr;
+  cuModuleLoadData(&module, ".version 8.0 .entry split_product(.param .u64 a, .param .u64 b) {}");
+  handle->workspace = workspace;
+  return cuModuleGetFunction(&handle->split_kernel, module, "split_product");
+}
+
 int cublasSgemmStridedBatched(const Handle* handle, int op_a, int op_b, int m, int n, int k,
                               const float* alpha, const float* a, int lda, std::int64_t stride_a,
                               const float* b, int ldb, std::int64_t stride_b, const float* beta, float* c,
@@ -80,7 +90,10 @@ int cublasSgemm_v2_64(const Handle* handle, int op_a, int op_b, std::int64_t m, 
                       std::int64_t k, const float* alpha, const float* a, std::int64_t lda, const float* b,
                       std::int64_t ldb, const float* beta, float* c, std::int64_t ldc) {
   multiply(m, n, k, *alpha, {a, op_a, lda}, {b, op_b, ldb}, *beta, c, ldc);
-  return launch_two(*handle);
+  if (handle->workspace == nullptr) return launch_two(*handle);
+  char* place = handle->workspace + 32;
+  std::array<void*, 2> params = {static_cast<void*>(&place), static_cast<void*>(&c)};
+  return cuLaunchKernel(handle->split_kernel, 1, 1, 1, 1, 1, 1, 0, handle->stream, params.data(), nullptr);
 }
 
 int cublasSgemm_v2(const Handle* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
