@@ -4,12 +4,15 @@ kspy records arguments and writes JSON to a file. CUPTI records none, and throws
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import PIPE, Popen
+from time import sleep
 
 from figures import Command, output_of, report, spread
 
@@ -21,6 +24,17 @@ import torch
 torch.ones(1, device="cuda")
 print((time.perf_counter() - start) * 1e3)
 """
+FREE_MEMORY = "import torch; torch.ones(1, device='cuda').log().item(); print(torch.cuda.mem_get_info()[0])"
+BLOCKING = "CUDA_LAUNCH_BLOCKING=1"
+
+
+def ask(process: Popen[str], steps: int) -> float:
+    """Has a process of steps.py take so many steps."""
+    assert process.stdin and process.stdout
+    print(steps, file=process.stdin, flush=True)
+    milliseconds = float(process.stdout.readline())
+    sleep(0.03)  # Its collector catches up before the next one's turn.
+    return milliseconds
 
 
 class Bench:
@@ -90,21 +104,52 @@ class Bench:
             total = sum(json.loads(line).get("gpu_duration_ns", 0) for line in self.log.open()) / 1e3
             report(name, f"{expected:,.0f}", f"{total:,.0f}", f"{100 * (total / expected - 1):+.1f}")
 
-    def options(self) -> None:
-        """In separate runs, since CUPTI and PyTorch's observer cannot be switched off."""
-        steps: Command = [sys.executable, HERE / "gpt2_steps.py", "none", "100"]
-        ways: dict[str, Command] = {
-            "untraced": [],
-            "--ops": [*self.kspy, "--ops"],
-            "--tensors": [*self.kspy, "--tensors"],
-            "--time": [*self.kspy, "--time"],
-        }
-        report("GPT-2 step, ms", *ways)
-        for turn in range(3):
-            times = [
-                statistics.median(map(float, output_of([*way, *steps]).split())) for way in ways.values()
+    def way(self, name: str, copy: int = 0) -> Command:
+        """What goes before a command: kspy with an option, a variable, or nothing."""
+        if not name.startswith("--"):
+            return ["env", name] if "=" in name else []
+        return [*self.kspy[:-1], self.log.with_name(f"{name}{copy}.jsonl"), name]
+
+    def steps(self, model: str, ways: list[str], copies: int) -> None:
+        """PyTorch's observer and CUPTI cannot be switched off, so processes that stay alive take turns."""
+        names = ["untraced", *ways] * copies
+        step: Command = [sys.executable, HERE / "steps.py", model]
+        with contextlib.ExitStack() as stack:
+            processes = [
+                stack.enter_context(
+                    Popen([*self.way(name, index), *step], stdin=PIPE, stdout=PIPE, text=True)
+                )
+                for index, name in enumerate(names)
             ]
-            report(f"round {turn + 1}", *(f"{time:.2f}" for time in times))
+            for process in processes:
+                ask(process, 1)
+            rounds = [[ask(process, 8) for process in processes] for _ in range(self.rounds)]
+        report(model, "ms", "% added")
+        times = {
+            name: [
+                statistics.median(t for n, t in zip(names, each, strict=True) if n == name) for each in rounds
+            ]
+            for name in names
+        }
+        for name, own in times.items():
+            added = [100 * (time / base - 1) for time, base in zip(own, times["untraced"], strict=True)]
+            report(name, spread(own, 2), spread(added, 1))
+
+    def options(self) -> None:
+        self.steps("gpt2", ["--ops", "--tensors", "--time", "--locate", BLOCKING], copies=3)
+
+    def checks(self) -> None:
+        for model in ("llama", "llama-graph"):
+            self.steps(model, ["--locate", "--check-finite", BLOCKING], copies=1)
+
+    def gpu_memory(self) -> None:
+        report("MB of the GPU", "taken")
+        free = {
+            name: int(output_of([*self.way(name), sys.executable, "-c", FREE_MEMORY]))
+            for name in ("untraced", "--locate", "--check-finite")
+        }
+        for name in list(free)[1:]:
+            report(name, f"{(free['untraced'] - free[name]) / 1e6:.1f}")
 
     def startup(self) -> None:
         report("ms", "untraced", "added by kspy")
@@ -112,7 +157,17 @@ class Bench:
 
 
 def main() -> None:
-    parts = ["storms", "switched_storms", "gpt2", "stack", "times", "options", "startup"]
+    parts = [
+        "storms",
+        "switched_storms",
+        "gpt2",
+        "stack",
+        "times",
+        "options",
+        "checks",
+        "gpu_memory",
+        "startup",
+    ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="a build or an installed tree, not stripped")
     parser.add_argument("--programs", type=Path, default=HERE.parents[1] / "build-gpu/programs")
