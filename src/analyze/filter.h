@@ -9,8 +9,7 @@
 
 namespace kspy::analyze {
 
-inline constexpr std::string_view kHowToGetLayers =
-    "kspy run --tensors records those of a PyTorch model, unless the whole model is compiled";
+inline constexpr std::string_view kHowToGetLayers = "kspy run --tensors records those of a PyTorch model";
 
 struct LogQueries : record::LaunchQueries {
   std::vector<record::TensorQuery> tensors;

@@ -183,13 +183,13 @@ void ProcessTrace::on_launch(const wire::Event& event) {
   if (launch.origin.hlo) launch.origin = state_.origins.with_hlo(launch.origin);
   if (state_.options.time) times_.begin_call(tid);
   const auto earlier = superseded_.extract(tid);
+  bind(launch);
+  if (launch.origin.tensors) state_.tensors.recall(launch, !earlier.empty());
   if (earlier) {
     state_.filter.readmit(launch, earlier.mapped());
   } else {
     state_.filter.admit(launch);
   }
-  bind(launch);
-  if (launch.origin.tensors) state_.tensors.recall(launch, !earlier.empty());
   if (launch.is_graph_capture()) {
     graph_captures_.add(launch);
   } else {

@@ -118,7 +118,7 @@ def test_a_filter_that_matches_nothing_says_what_is_near(tracer, words, said):
 @pytest.mark.parametrize(
     ("words", "more", "said"),
     [
-        ("--layer=x", {}, "--tensors records those of a PyTorch model, unless the whole model is compiled"),
+        ("--layer=x", {}, "--tensors records those of a PyTorch model"),
         ("--tensor=x", {"args": []}, "kspy run --tensors"),
         ("--tensor=buf1", {}, "--args none"),
         ("--range=x", {}, "None is inside an NVTX range"),

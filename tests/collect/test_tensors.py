@@ -380,6 +380,24 @@ def test_graphs_keep_their_tensors_and_layer_selects(pytorch):
     assert launch["op_args"] == node["op_args"]
 
 
+def test_a_compiled_kernel_has_the_layer_of_its_weights(pytorch):
+    source = """
+        first, second = model.layers[:2]
+        second.down.weight = first.down.weight
+        def backend(graph, inputs):
+            def run(*arguments):
+                for weights in ([first.up], [first.up, second.up], [second.down], []):
+                    launch_on(*(each.weight for each in weights))
+                return graph(*arguments)
+            return run
+        torch.compile(model, backend=backend)(x)
+        launch_on(first.up.weight)
+        """
+    command = torch_on_mock(MODEL + textwrap.dedent(source))
+    layers = [launch.get("layer") for launch in pytorch.trace(command, TENSORS).launches]
+    assert layers[-5:] == ["layers.0.up", "layers", "layers", None, None]
+
+
 def test_torch_compile_goes_as_untraced(pytorch):
     source = """
         from torch._dynamo.utils import counters

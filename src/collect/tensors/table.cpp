@@ -25,6 +25,29 @@ void sort_by_address(std::vector<SeenTensor>& tensors) {
   std::ranges::stable_sort(tensors, {}, [](const SeenTensor& each) { return each.range.address; });
 }
 
+// The innermost module that has both paths within it.
+std::string_view common_path(std::string_view first, std::string_view second) {
+  const auto ends_name = [](std::string_view path, std::size_t at) {
+    return at == path.size() || path[at] == '.';
+  };
+  auto size = static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
+  while (size > 0 && !(ends_name(first, size) && ends_name(second, size))) --size;
+  return first.substr(0, size);
+}
+
+std::string_view owner_of(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  return dot == std::string_view::npos || name.ends_with(".grad") ? "" : name.substr(0, dot);
+}
+
+bool is_compiled(const Operator* op) {
+  const auto is_region = [](const std::string& name) {
+    return name.starts_with("Torch-Compiled Region") || name.starts_with("CompiledFunction");
+  };
+  return op != nullptr &&
+         (is_region(op->name) || (op->parents && std::ranges::any_of(*op->parents, is_region)));
+}
+
 }  // namespace
 
 const TensorTable::Name* TensorTable::name_at(ByteRange range, std::uint64_t buffer_id) const {
@@ -44,11 +67,15 @@ void TensorTable::add_name(wire::Bytes bytes) {
       read_tensors(wire::take_part(bytes, event.value_words * sizeof(std::int64_t)));
   if (tensors.empty() || tensors[0].buffer_id == 0) return;
   const auto& [range, buffer_id, tensor, access] = tensors[0];
+  const std::string_view text = binary::as_text(wire::take_part(bytes, event.name_bytes));
+  Name name{std::string(text), std::string(owner_of(text)), range.end(), buffer_id, event.model, reading};
   // Tied weights have their first name.
-  if (const Name* known = name_at(range, buffer_id); known != nullptr && known->reading == reading) return;
-  names_.assign(range.address, range.end(),
-                {std::string(binary::as_text(wire::take_part(bytes, event.name_bytes))), range.end(),
-                 buffer_id, event.model, reading});
+  if (const Name* known = name_at(range, buffer_id); known != nullptr && known->reading == reading) {
+    name = *known;
+    name.owner = common_path(known->owner, owner_of(text));
+    return names_.assign(range.address, range.end(), name);
+  }
+  names_.assign(range.address, range.end(), name);
   remember(tensors);
 }
 
@@ -217,6 +244,7 @@ std::shared_ptr<TensorScope> TensorTable::scope_of(std::uint32_t tid) {
 void TensorTable::recall(Launch& launch, bool is_retold) {
   TensorScope& scope = *launch.origin.tensors;
   if (scope.call && !is_retold) ++scope.call->launches;
+  std::optional<std::string_view> owner;  // Of all the weights that it is given.
   for (const auto& [offset, buffer] : launch.bindings) {
     TensorScope::Recalled recalled{launch.word_at(offset)};
     ByteRange range{recalled.address, 1};
@@ -230,11 +258,17 @@ void TensorTable::recall(Launch& launch, bool is_retold) {
       recalled.is_given_to_cublas = id != nullptr && *id == buffer.id;
       if (scope.awaits_outputs()) scope.call->workspaces.try_emplace(buffer.id, buffer);
     }
-    if (const Name* name = name_at(range, buffer.id)) recalled.name = name->text;
+    if (const Name* name = name_at(range, buffer.id)) {
+      recalled.name = name->text;
+      owner = common_path(owner.value_or(name->owner), name->owner);
+    }
     if (!buffer.is_freed && (recalled.tensor || !recalled.name.empty() || recalled.is_given_to_cublas))
       scope.recalled.push_back(std::move(recalled));
   }
   std::ranges::sort(scope.recalled, {}, &TensorScope::Recalled::address);
+  // Compiled code calls no modules, but its weights tell whose work it does.
+  if (owner && common_path(*owner, scope.layer) == scope.layer && is_compiled(launch.origin.op.get()))
+    scope.layer = *owner;
   if (!launch.gemm) return;
   for (const Operand& each : launch.gemm->operands) {
     record::Operand& operand = launch.gemm->tensor(each);

@@ -42,6 +42,7 @@ class TensorTable {
   };
   struct Name {
     std::string text;
+    std::string owner;  // The path of the module that holds it, or all that share it. A gradient has none.
     std::uint64_t end, buffer_id, model, reading;
   };
 
