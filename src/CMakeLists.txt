@@ -26,11 +26,12 @@ kspy_folder(binary kspy_base PkgConfig::zstd PkgConfig::lz4 PkgConfig::pcre2 Pkg
 kspy_folder(decode kspy_binary nlohmann_json::nlohmann_json)
 kspy_folder(log kspy_base PkgConfig::pcre2 PkgConfig::zstd PkgConfig::xxhash)
 kspy_folder(record kspy_decode kspy_log simdjson::simdjson)
-kspy_folder(collect kspy_wire kspy_record kspy_cuda_headers)
+kspy_folder(check kspy_record)
+kspy_folder(collect kspy_wire kspy_check kspy_cuda_headers)
 kspy_folder(watch kspy_collect)
 kspy_folder(launcher kspy_watch ${CMAKE_DL_LIBS})
 kspy_folder(replay kspy_record kspy_cuda_headers ${CMAKE_DL_LIBS})
-kspy_folder(analyze kspy_record)
+kspy_folder(analyze kspy_check)
 
 # The library and the collector compare this in their handshake.
 file(GLOB wire_files CONFIGURE_DEPENDS wire/*.h wire/*.cpp)

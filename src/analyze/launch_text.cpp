@@ -143,6 +143,12 @@ void write_launch(Text& line, const record::KernelCall& launch, const LineContex
   write_comment(line, launch, operation, context.shows_all);
 }
 
+std::string launch_text(const record::KernelCall& launch, std::span<const record::NamedValue> constants) {
+  Text line;
+  write_launch(line, launch, {.constants = constants});
+  return std::string(line.view());
+}
+
 std::string layer_text(const record::KernelCall& launch) {
   if (launch.layer.value_or("").empty()) return "";
   const auto is_autograd = [](std::string_view op) { return op.starts_with("autograd::engine::"); };
@@ -165,13 +171,6 @@ std::string describe_inputs(const record::Observation& launch) {
     text += fmt::format("launch {}", writer->seq);
   }
   return text;
-}
-
-std::string name_of_process(const record::Record& record) {
-  Text name;
-  if (record.rank) name << "rank " << *record.rank << ", ";
-  if (!record.host.empty()) name << record.host << ", ";
-  return std::string((name << "pid " << record.pid).view());
 }
 
 }  // namespace kspy::analyze

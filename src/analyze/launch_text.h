@@ -3,6 +3,7 @@
 
 #include "analyze/operation.h"
 #include "base/text.h"
+#include "record/health.h"
 
 namespace kspy::analyze {
 
@@ -12,6 +13,9 @@ void write_argument(Text& line, const record::Argument& argument, bool shows_all
 // The whole launch, without a newline. Its `args` may be only prepared JSON.
 void write_launch(Text& line, const record::KernelCall& launch, const LineContext& context = {});
 
+// The same as a string, for a finding.
+std::string launch_text(const record::KernelCall& launch, std::span<const record::NamedValue> constants);
+
 // Its layer, and whether autograd runs it: "model.norm backward". Empty if it has no layer.
 std::string layer_text(const record::KernelCall& launch);
 
@@ -20,8 +24,5 @@ std::string gemm_shape(const record::Gemm& gemm);
 
 // Of a launch that wrote NaNs: "from inputs with none", or what is known instead.
 std::string describe_inputs(const record::Observation& launch);
-
-// "rank 1, node7, pid 812", from any record of the process. Machines can have the same pid.
-std::string name_of_process(const record::Record& record);
 
 }  // namespace kspy::analyze

@@ -5,6 +5,7 @@
 
 #include "analyze/launch_text.h"
 #include "analyze/logs.h"
+#include "check/report.h"
 
 namespace kspy::analyze {
 namespace {
@@ -27,6 +28,8 @@ class Printer {
       write_process(line, record) << "// " << printable(mark->name) << '\n';
     } else if (const auto* gap = record.as<record::Gap>()) {
       write_process(line, record) << "// gap: " << record::describe_gap(*gap) << '\n';
+    } else if (const auto* finding = record.as<record::Finding>()) {
+      write_process(line, record) << "// " << check::one_line(*finding) << '\n';
     }
   }
 
@@ -82,7 +85,7 @@ struct SlowCall {
   std::chrono::steady_clock::time_point due;
 };
 
-// Marks and gaps give the launches their context, so filters by name keep them.
+// Marks, gaps and findings give the launches their context, so filters by name keep them.
 bool is_printed(LogFilter& filter, record::Reader& reader, const record::Record& record) {
   if (const auto* mark = record.as<record::Mark>()) return filter.queries().seq.contains(mark->seq);
   const auto* launch = record.as<record::Launch>();

@@ -1,4 +1,4 @@
-// `kspy print` and `--print`: one short line for each launch, mark and gap.
+// `kspy print` and `--print`: one short line for each launch, mark, gap and finding.
 #pragma once
 
 #include <functional>

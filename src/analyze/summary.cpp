@@ -5,6 +5,7 @@
 
 #include "analyze/launch_text.h"
 #include "analyze/logs.h"
+#include "check/report.h"
 #include "record/writer.h"
 
 namespace kspy::analyze {
@@ -114,6 +115,12 @@ class Tally {
   std::vector<std::string> notes() const {
     const std::string why = printable(why_untimed_);
     std::vector<std::string> notes;
+    if (!is_error_by_finding_.empty()) {
+      const auto errors =
+          std::ranges::count_if(is_error_by_finding_, [](const auto& each) { return each.second; });
+      notes.push_back(fmt::format("Findings: {}. kspy check explains them.",
+                                  check::count_text(errors, is_error_by_finding_.size() - errors)));
+    }
     if (whole.faulted > 0) notes.push_back(printable(first_fault_));
     if (whole.nonfinite > 0) notes.push_back(printable(first_nonfinite_));
     if (whole.timed() == 0 && whole.launches > 0) {
@@ -149,6 +156,8 @@ class Tally {
       const auto* launch = record->as<record::Launch>();
       if (launch != nullptr && filter.takes(reader, *launch)) add(*launch, kernels.of(*launch));
       if (const auto* end = record->as<record::End>()) filtered_ += end->filtered;
+      if (const auto* finding = record->as<record::Finding>())
+        is_error_by_finding_[{std::string(finding->process), finding->id}] = finding->is_error();
       kernels.take(*record);
     }
     lost_ += reader.health().lost;
@@ -191,9 +200,10 @@ class Tally {
     return namesakes[std::string(signature)] = group;
   }
 
-  ByText<ByText<Group>> by_key_;           // And then by signature.
-  std::uint64_t filtered_ = 0, lost_ = 0;  // In the run.
-  std::uint64_t unchosen_ = 0;             // By this command's filters.
+  ByText<ByText<Group>> by_key_;                                               // And then by signature.
+  std::uint64_t filtered_ = 0, lost_ = 0;                                      // In the run.
+  std::uint64_t unchosen_ = 0;                                                 // By this command's filters.
+  std::map<std::pair<std::string, std::uint64_t>, bool> is_error_by_finding_;  // By process and id.
   bool lacks_resources_ = false;
   std::string why_untimed_, first_fault_, first_nonfinite_;
 };

@@ -2,10 +2,21 @@
 // a log.
 #pragma once
 
+#include <algorithm>
+#include <span>
+
 #include "record/findings.h"
 #include "record/reader.h"
 
 namespace kspy::check {
+
+// As in the `checks` of a `process` record.
+constexpr std::string_view kLocateOption = "--locate", kSyncOption = "--sync",
+                           kFiniteOption = "--check-finite", kInfinityOption = "--check-inf";
+
+// A launch as `kspy print` shows it, given its kernel's constants. src/cli hands that in.
+using LaunchText = std::function<std::string(const record::KernelCall& launch,
+                                             std::span<const record::NamedValue> constants)>;
 
 // What a check needs from whoever runs it.
 class Reporter {
@@ -15,9 +26,14 @@ class Reporter {
   // Copies what a report says of the launch, with its arguments as text.
   virtual record::Named name(const record::KernelCall& launch) = 0;
 
-  // A bug in a loop gives the same `key` each time. The first such finding stands, and the others add to its
-  // `count`. The reporter sets `id` and the fields that all records have.
+  // A bug in a loop gives the same `key` each time, and so should the same bug on another rank. The first
+  // such finding stands, and the others add to its `count`. The reporter sets `id`, `fingerprint`, `frames`
+  // and the fields that all records have.
   virtual void report(std::string_view key, record::Finding finding) = 0;
+  // Adds to the `count` of the finding with that key. Only if there is none need a check build one.
+  virtual bool recurs(std::string_view key) = 0;
+  // Changes the finding with that key, when more has come to light. False if there is none.
+  virtual bool amend(std::string_view key, const std::function<void(record::Finding&)>& change) = 0;
   // Adds a consequence to the finding with that key, if there is one.
   virtual void relate(std::string_view key, record::Related consequence) = 0;
 };
@@ -28,6 +44,9 @@ class Check : public record::Stage {
 
   // No record will follow.
   virtual void finish() {}
+
+  // For a prompt check (checks.h): whether the collector must make the record of the next launch for it.
+  virtual bool wants_launch(bool /*has_failed*/) const { return true; }
 
  protected:
   Reporter& reporter() const { return reporter_; }

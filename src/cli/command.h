@@ -54,6 +54,7 @@ Command add_collect(CLI::App& app);
 Command add_ctl(CLI::App& app);
 Command add_print(CLI::App& app);
 Command add_summary(CLI::App& app);
+Command add_check(CLI::App& app);
 Command add_kernels(CLI::App& app);
 Command add_show(CLI::App& app);
 Command add_debug(CLI::App& app);

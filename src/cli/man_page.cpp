@@ -43,6 +43,11 @@ starts it exits 125 for its own errors, 126 if
 .I CMD
 cannot be run and 127 if it is not found.
 Other commands exit 2 on an error.
+.BR "kspy check" ,
+.B kspy diff
+and
+.B kspy replay
+exit 0 if all is well, 1 if something is wrong or differs, and 3 if they cannot tell.
 .SH ENVIRONMENT
 Each option of
 .B kspy run

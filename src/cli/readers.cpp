@@ -6,9 +6,11 @@
 #include "analyze/code/show.h"
 #include "analyze/diff/diff.h"
 #include "analyze/export.h"
+#include "analyze/launch_text.h"
 #include "analyze/print.h"
 #include "analyze/summary.h"
 #include "base/messages.h"
+#include "check/verdict.h"
 #include "cli/option_group.h"
 #include "record/reader.h"
 #include "record/writer.h"
@@ -139,6 +141,23 @@ Examples:
   return plain_command(parser, [=] {
     analyze::print_summary(selection->logs, selection->queries, analyze::group_by(*by), json->count() > 0);
   });
+}
+
+Command add_check(CLI::App& app) {
+  auto logs = std::make_shared<std::vector<std::string>>();
+  CLI::App* parser = app.add_subcommand("check", "Show what went wrong in runs, the likeliest cause first");
+  add_argument(parser, "LOG", *logs, "Files, .zst files, capture folders or -");
+  const CLI::Option* json = parser->add_flag("--json")->description("Print finding records");
+  parser->footer(
+      R"(Exits 0 if the runs were checked and are fine, 1 if they have an error, and 2 if a log cannot be read. It exits 3
+if it cannot tell: a run had no checking option, a log is incomplete, or no launch could be checked.
+
+Examples:
+  kspy run --locate --check-finite -o log.jsonl python train.py; kspy check log.jsonl
+  kspy check --json logs/*.jsonl.zst | jq -r .message)");
+  return {parser, [=] {
+            return static_cast<int>(check::print_verdict(*logs, json->count() > 0, analyze::launch_text));
+          }};
 }
 
 Command add_kernels(CLI::App& app) {

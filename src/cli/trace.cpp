@@ -1,4 +1,5 @@
 // The commands that start a trace, steer one, or say whether this machine can make one.
+#include "analyze/launch_text.h"
 #include "analyze/print.h"
 #include "analyze/summary.h"
 #include "base/messages.h"
@@ -10,10 +11,10 @@
 namespace kspy::cli {
 namespace {
 
-// The collector shows its own records under --print and in its final report.
+// The collector shows its own records under --print, in findings and in its final report.
 void settle(collect::TraceOptions& options) {
   options.settle();
-  options.readers = {analyze::live_printer(), analyze::short_summary};
+  options.readers = {analyze::live_printer(), analyze::short_summary, analyze::launch_text};
 }
 
 // The option is only for the help: split_off_program fills the result.

@@ -53,6 +53,7 @@ void fill_origin(record::KernelCall& record, const Origin& origin) {
 std::size_t Launch::footprint() const {
   std::size_t bytes = sizeof *this + params.size() + bindings.size() * sizeof(Binding);
   if (gemm) bytes += sizeof(Gemm);
+  if (limits) bytes += sizeof(record::Limits);
   if (origin.op) bytes += origin.op->bytes;
   if (origin.ranges) bytes += origin.ranges->bytes;
   if (origin.tensors) bytes += origin.tensors->footprint();
@@ -105,6 +106,7 @@ void LaunchRecorder::fill(record::KernelCall& record, const Launch& launch) {
   record.programmatic = launch.has_flag(wire::kProgrammatic);
   record.device_updatable = launch.has_flag(wire::kDeviceUpdatable);
   record.launch_attributes = launch.attributes;
+  record.limits = launch.limits;
   record.may_launch_from_device = kernel.may_launch_from_device;
   has_seen_time_ = has_seen_time_ || launch.time;
   if (has_seen_time_) fill_times(record, launch);

@@ -28,6 +28,8 @@ struct Kernel {
   std::vector<binary::Param> params;
   std::vector<record::NamedValue> constants;  // Triton's.
   wire::KernelEvent event{};
+  mutable std::shared_ptr<const record::Limits>
+      last_limits;  // Spares a repeated refusal from reading the image.
   mutable Definition definition;
   mutable std::uint64_t* label_count = nullptr;  // In the log's counts, to save a search for each launch.
 };
@@ -123,8 +125,10 @@ struct Launch {
   GraphPlace graph;
   std::uint16_t status = 0;
   bool is_selected = false;
-  bool is_pending = false;  // The call has not returned, so it has no status.
+  bool is_pending = false;   // The call has not returned, so it has no status.
+  bool was_awaited = false;  // kspy has seen it finish without a fault.
   std::shared_ptr<const record::LaunchAttributes> attributes;
+  std::shared_ptr<const record::Limits> limits;
   std::shared_ptr<Gemm> gemm;
   std::shared_ptr<Observation> observation;
   Origin origin;
@@ -138,7 +142,8 @@ struct Launch {
     seq = 0;
     graph = {};
     status = 0;
-    is_selected = is_pending = false;
+    is_selected = is_pending = was_awaited = false;
+    limits.reset();
     gemm.reset();
     observation.reset();
     origin = {};

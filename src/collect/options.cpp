@@ -22,4 +22,13 @@ void TraceOptions::settle() {
   memory = hash = true;
 }
 
+std::vector<std::string> TraceOptions::checks() const {
+  std::vector<std::string> names;
+  if (locate) names.emplace_back(check::kLocateOption);
+  if (sync) names.emplace_back(check::kSyncOption);
+  if (check_finite) names.emplace_back(check::kFiniteOption);
+  if (check_infinities) names.emplace_back(check::kInfinityOption);
+  return names;
+}
+
 }  // namespace kspy::collect

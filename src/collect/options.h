@@ -4,7 +4,7 @@
 #include <functional>
 #include <stdexcept>
 
-#include "record/launch.h"
+#include "check/check.h"
 #include "record/queries.h"
 #include "wire/ring.h"
 
@@ -17,6 +17,8 @@ struct Readers {
 
   // The first lines of `kspy summary` on these logs, to be said on stderr. Throws.
   std::function<std::vector<std::string>(const std::vector<std::string>& logs, std::size_t rows)> summarize;
+
+  check::LaunchText launch_text;
 };
 
 enum class ArgumentDetail : std::uint8_t { kNone, kShort, kFull };
@@ -78,6 +80,9 @@ struct TraceOptions : record::LaunchQueries {
     using enum wire::Instrumentation;
     return is_debugged() ? kDebugInfo : lineinfo ? kLineTables : kNone;
   }
+
+  // The checking options that are on, as the user spells them.
+  std::vector<std::string> checks() const;
 
   bool shows_data() const { return stats || !values.empty(); }
   bool checks_data() const { return check_finite || check_infinities; }

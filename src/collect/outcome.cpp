@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/text.h"
+#include "check/report.h"
 
 namespace kspy::collect {
 namespace {
@@ -55,20 +56,17 @@ void Coverage::add(const Coverage& other) {
     add_unchecked(reason, unchecked.example, unchecked.count);
 }
 
+record::Coverage Coverage::as_record(std::string_view option) const {
+  record::Coverage record{.option = std::string(option), .checked = checked_};
+  record.unchecked.reserve(unchecked_.size());
+  for (const auto& [reason, unchecked] : unchecked_)
+    record.unchecked.push_back({unchecked.count, reason, unchecked.example.name});
+  return record;
+}
+
 std::string Coverage::describe(std::string_view option, bool has_seen_all) const {
-  std::vector<std::pair<std::string, Unchecked>> rows(unchecked_.begin(), unchecked_.end());
-  std::ranges::stable_sort(rows, std::greater(), [](const auto& row) { return row.second.count; });
-  std::uint64_t total = checked_;
-  std::string reasons;
-  for (const auto& [reason, unchecked] : rows) {
-    total += unchecked.count;
-    reasons += fmt::format("{}{} because {}", reasons.empty() ? ". Unchecked, wholly or in part: " : "; ",
-                           unchecked.count, reason);
-    if (!unchecked.example.name.empty())
-      reasons += fmt::format(" ({}{})", unchecked.count > 1 ? "such as " : "", unchecked.example.name);
-  }
-  return fmt::format("{} checked {} of {}{}{}", option, checked_, counted(total, "launch", "launches"),
-                     reasons, has_seen_all ? "" : ". Other kernels may have run unseen");
+  return check::describe_coverage(as_record(option)) +
+         (has_seen_all ? "" : ". Other kernels may have run unseen");
 }
 
 }  // namespace kspy::collect

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "record/findings.h"
 #include "record/queries.h"
 
 namespace kspy::collect {
@@ -38,7 +39,7 @@ struct Counts {
   Losses losses;
 };
 
-// How many launches --check-finite checked, and why not the others.
+// How many launches an option checked, and why not the others.
 class Coverage {
  public:
   // A launch to name for its reason. The one with the greatest weight is kept, and of those the first.
@@ -51,6 +52,7 @@ class Coverage {
   void add_unchecked(std::string_view reason, Example example, std::uint64_t count = 1);
   void add(const Coverage& other);
 
+  record::Coverage as_record(std::string_view option) const;
   // `has_seen_all` is false if kernels may have run that kspy could not even count.
   std::string describe(std::string_view option, bool has_seen_all) const;
 
@@ -77,6 +79,7 @@ struct Outcome {
   LabelCounts recorded_by_label;
   std::string driver_failure;
   Findings findings;
+  std::vector<record::Finding> found;  // They have views of the ProcessInfo.
   bool has_operators = false;
   std::set<std::string> range_names;
   record::SeenNames layers = {};

@@ -1,6 +1,8 @@
 #include "collect/process_trace.h"
 
 #include "base/messages.h"
+#include "check/limits.h"
+#include "collect/kernels/refusals.h"
 #include "collect/status_names.h"
 #include "wire/settings.h"
 
@@ -39,12 +41,24 @@ void take_origin_of_replay(Origin& origin, const Origin& replay, const GraphNode
   if (replay.hlo) origin = origins.with_hlo(replay, origin.hlo ? origin.hlo : outermost.added_by);
 }
 
+void count_wait(const Launch& launch, Coverage& coverage) {
+  const Observation* seen = launch.observation.get();
+  if (launch.was_awaited || (seen != nullptr && !seen->fault.empty())) return coverage.add_checked();
+  if (!launch.is_selected) return coverage.add_unchecked("the filters or a pause left it out", {});
+  std::string_view reason = launch.status != 0 ? "it failed" : "kspy was not watching";
+  if (launch.status == wire::kStatusUnfinished) reason = "the process ended inside it";
+  if (seen != nullptr && !seen->skipped.empty()) reason = seen->skipped;
+  coverage.add_unchecked(reason, {fmt::format("launch {}, {}", launch.seq, launch.kernel->name.label)});
+}
+
 }  // namespace
 
-void TraceState::add_notice(std::string_view kind, std::string_view message) {
+void TraceState::add_notice(std::string_view kind, std::string_view message,
+                            std::optional<record::Module> module) {
   if (!notices.emplace(message).second) return;
   say_once(kind, message);
-  add(record::Notice{.kind = std::string(kind), .message = std::string(message)});
+  add(record::Notice{
+      .kind = std::string(kind), .message = std::string(message), .module = std::move(module)});
 }
 
 void TraceState::prepare_records(const Launch& launch) {
@@ -110,6 +124,7 @@ void ProcessTrace::on_event(const wire::Event& event) {
   wire::Bytes bytes = event.payload;
   switch (event.kind) {
     case kReturn: return on_return(small<wire::ReturnEvent>(bytes));
+    case kLimits: return on_limits(bytes);
     case kWatch: return on_watch(small<wire::WatchEvent>(bytes));
     case kGraphLaunch: return on_replay(event);
     case kGraphNode: return on_graph_node(bytes);
@@ -221,7 +236,19 @@ void ProcessTrace::deliver(Launch& launch, std::uint16_t status) {
   const bool has_faulted =
       launch.observation && launch.observation->fault_status != 0 && !launch.is_in_graph();
   launch.status = has_faulted ? launch.observation->fault_status : status;
+  if (state_.options.sync && !launch.is_graph_capture()) count_wait(launch, synced_);
   if (!state_.observer->holds(launch)) state_.log.add(launch);
+}
+
+void ProcessTrace::on_limits(wire::Bytes bytes) {
+  const auto event = wire::take<wire::LimitsEvent>(bytes);
+  const auto call = event ? open_calls_.find(event->position) : open_calls_.end();
+  if (call == open_calls_.end()) return;
+  Launch& launch = call->second.launches.front();
+  launch.limits = read_limits(*event, *launch.kernel, state_.kernels.images());
+  // The finding names its line, even if the filters leave it out.
+  if (launch.origin.stack && !launch.origin.stack->definition)
+    state_.origins.stacks().prepare_record(launch, state_.log.author());
 }
 
 void ProcessTrace::on_return(const wire::ReturnEvent& event) {
@@ -398,9 +425,11 @@ void ProcessTrace::on_driver(const wire::DriverEvent& event) {
 }
 
 void ProcessTrace::on_load_failure(wire::Bytes bytes) {
-  const std::string message = describe_load_failure(bytes, state_.kernels.images());
+  const std::optional<record::Module> module = read_load_failure(bytes, state_.kernels.images());
+  if (!module) return;
+  const std::string message = check::describe_load_failure(*module);
   if (first_blind_spot_.empty()) first_blind_spot_ = message;
-  if (!message.empty()) state_.add_notice("load_failure", message);
+  state_.add_notice("load_failure", message, module);
 }
 
 void ProcessTrace::on_notice(wire::Bytes bytes) {
@@ -458,12 +487,16 @@ Outcome ProcessTrace::finish(std::optional<Ending> ending) {
     while (!open_calls_.empty()) on_return({open_calls_.begin()->first, wire::kStatusUnfinished});
   }
   const Findings findings = state_.observer->finish();
+  if (state_.options.sync) state_.add(synced_.as_record(check::kSyncOption));
+  if (state_.options.check_finite) state_.add(findings.coverage.as_record(check::kFiniteOption));
+  if (state_.options.check_infinities) state_.add(findings.coverage.as_record(check::kInfinityOption));
   release_held("the trace ended before its time had come");
-  if (ending) state_.log.end(*ending, state_.clock.now_us());
+  state_.log.end(ending, state_.clock.now_us());
   return {.counts = state_.log.counts(),
           .recorded_by_label = state_.log.recorded_by_label(),
           .driver_failure = driver_failure_,
           .findings = findings,
+          .found = state_.log.findings(),
           .has_operators = state_.origins.has_seen_operators(),
           .range_names = state_.origins.range_names(),
           .layers = state_.filter.layers(),

@@ -60,7 +60,7 @@ struct TraceState {
   // Adds a record with the present time.
   void add(auto record) { log.add(std::move(record), clock.now_us()); }
   // Writes a `notice` and says it on stderr, unless this process has had the same one.
-  void add_notice(std::string_view kind, std::string_view message);
+  void add_notice(std::string_view kind, std::string_view message, std::optional<record::Module> module = {});
   // Sees to it that the launch's kernel and stack have definitions.
   void prepare_records(const Launch& launch);
   // Has the log keep the launch's record. Returns the sentence by which a message points to that record.
@@ -118,6 +118,7 @@ class ProcessTrace final : public wire::EventHandler {
   void on_launch(const wire::Event& event);
   void submit(Launch& launch, const wire::Event& event, std::uint64_t cupti_node = 0);
   void deliver(Launch& launch, std::uint16_t status);
+  void on_limits(wire::Bytes bytes);
   void on_return(const wire::ReturnEvent& event);
   void announce_open_calls(std::int64_t until_us, bool again);
   void release_held(std::string_view why_untimed);
@@ -143,6 +144,7 @@ class ProcessTrace final : public wire::EventHandler {
   std::map<std::uint32_t, Launch> superseded_;    // By thread, whose next launch event retells the call.
   GraphCaptures graph_captures_;
   GpuTimes times_;
+  Coverage synced_;  // By --sync.
   std::unordered_map<std::uint32_t, std::shared_ptr<Gemm>> gemm_by_thread_;
   std::uint64_t last_gemm_id_ = 0;
   std::set<std::string, std::less<>> mentioned_;

@@ -219,7 +219,7 @@ class Collector {
   void print_final_report(bool has_whole_run) {
     if (!std::exchange(owes_report_, false)) return;
     job_.report.add_dropped(job_.sinks.write_endings());
-    if (!has_whole_run) return job_.report.print_so_far();
+    if (!has_whole_run) return job_.report.print_so_far(job_.sinks.names());
     job_.report.print(job_.sinks.names(), strays_ ? strays_->hidden_process() : "");
   }
 

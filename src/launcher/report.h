@@ -6,6 +6,9 @@
 #include "base/messages.h"
 #include "binary/extent.h"
 #include "binary/mapped_file.h"
+#include "check/digest.h"
+#include "check/report.h"
+#include "check/statuses.h"
 #include "collect/process_trace.h"
 
 namespace kspy::launcher {
@@ -35,6 +38,7 @@ class Report {
     if (outcome.has_operators) total_.has_operators = true;
     std::ranges::copy(outcome.findings.messages, std::back_inserter(total_.findings.messages));
     total_.findings.coverage.add(outcome.findings.coverage);
+    for (const record::Finding& finding : outcome.found) digest_.add(finding);
     for (const auto& [label, count] : outcome.recorded_by_label) {
       if (count > 0) total_.recorded_by_label[label] += count;
     }
@@ -71,17 +75,17 @@ class Report {
           counts_.filtered > 0 ? which_filters() : why_no_launch(hidden_process));
     }
     if (counts_.recorded > 0 && !options_.is_debugged()) print_recorded(logs, has_seen_all);
-    print_findings(!has_gap_ && !counts_.losses.has_unseen() && total_.blind_spot.empty());
+    print_findings(logs, !has_gap_ && !counts_.losses.has_unseen() && total_.blind_spot.empty());
     print_losses();
   }
 
   // While processes run on, only what has been found and lost so far is certain.
-  void print_so_far() {
+  void print_so_far(const std::vector<std::string>& logs) {
     const std::lock_guard lock(mutex_);
-    if (has_processes()) print_findings(false);
+    if (has_processes()) print_findings(logs, false);
     print_losses();
-    if (options_.checks_data() || options_.sync)
-      say("some processes run on. What is found in them from now on is only in the log: see kspy summary");
+    if (!options_.checks().empty())
+      say("some processes run on. What is found in them from now on is only in the log: see kspy check");
   }
 
  private:
@@ -194,10 +198,45 @@ class Report {
     for (const auto& [label, count] : rows) say("{:>10}  {}", count, label);
   }
 
-  void print_findings(bool has_seen_all) const {
-    const char* option = options_.check_infinities ? "--check-inf" : "--check-finite";
+  void print_findings(const std::vector<std::string>& logs, bool has_seen_all) const {
+    const std::string_view option = options_.check_infinities ? check::kInfinityOption : check::kFiniteOption;
     if (options_.checks_data()) say_text(total_.findings.coverage.describe(option, has_seen_all));
     std::ranges::for_each(total_.findings.messages, say_text);
+    const std::vector<record::Finding> findings = digest_.in_order();
+    if (!findings.empty()) remind_of(findings, logs);
+    const bool has_faulted = check::is_fault_status(counts_.first_failure) ||
+                             std::ranges::count(findings, "fault", &record::Finding::kind) > 0;
+    if (has_faulted && !options_.locate && !options_.sync)
+      say("the GPU reports a fault at some later call. To name the launch that made it, run with --locate");
+  }
+
+  void remind_of(std::span<const record::Finding> findings, const std::vector<std::string>& logs) const {
+    constexpr std::size_t kMaxLines = 10;
+    const auto errors = std::ranges::count_if(findings, &record::Finding::is_error);
+    say("{}{}{}", check::count_text(errors, findings.size() - errors),
+        findings.size() > kMaxLines ? fmt::format(", of which the first {} follow", kMaxLines) : "",
+        options_.is_debugged() ? "" : ". To read more: " + check_command(logs));
+    for (const record::Finding& finding : findings.first(std::min(findings.size(), kMaxLines)))
+      say("  {}", check::one_line(finding, processes_ > 1));
+  }
+
+  std::string check_command(const std::vector<std::string>& logs) const {
+    constexpr std::size_t kMaxNamed = 4;
+    const auto is_file = [](const std::string& name) {
+      std::error_code ignored;
+      return std::filesystem::is_regular_file(name, ignored);
+    };
+    if (logs.empty() || options_.output == "-" || options_.output.starts_with("/dev/") ||
+        !std::ranges::all_of(logs, is_file))
+      return "kspy check LOG";
+    if (logs.size() > kMaxNamed)
+      return fmt::format("kspy check on {} and the other {} logs", logs.front(), logs.size() - 1);
+    std::string command = "kspy check";
+    for (const std::string& name : logs) {
+      const bool is_plain = name.find_first_of(" \t\"#$&()*;<>?[\\]`{|}~!") == std::string::npos;
+      command += is_plain ? " " + name : " '" + name + "'";
+    }
+    return command;
   }
 
   void print_losses() const {
@@ -217,6 +256,7 @@ class Report {
 
   std::mutex mutex_;  // For the rest.
   std::uint64_t untraced_ = 0;
+  check::Digest digest_;
   collect::Outcome total_;
   collect::Counts& counts_ = total_.counts;
 };

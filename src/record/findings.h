@@ -1,7 +1,7 @@
 // The records of the checks: what they have found, and how much they have seen.
 #pragma once
 
-#include "record/launch.h"
+#include "record/records.h"
 
 namespace kspy::record {
 
@@ -13,6 +13,7 @@ struct Named {
   std::optional<std::uint32_t> stack_id;
   std::optional<std::uint64_t> stream;
   std::optional<GraphPlace> graph;
+  std::vector<Frame> frames;
 
   static constexpr void fields(auto& field) {
     field("seq", &Named::seq, kIfSet);
@@ -23,16 +24,19 @@ struct Named {
     field("stream", &Named::stream, kIfSet);
     field("graph", &Named::graph, kIfSet, "Of the launch, where it has them");
     field("call", &Named::call, kIfSet, "The launch with its arguments, as `kspy print` shows it");
+    field("frames", &Named::frames, kIfSet, "A few of its stack's, from the `caller` outwards");
   }
 };
 
 struct Related : Named {
   std::string role;
+  std::uint64_t count = 0;
 
   static constexpr std::string_view kName = "related";
   static constexpr void fields(auto& field) {
     field("role", &Related::role, kAlways, "What it has to do with the finding");
     Named::fields(field);
+    field("count", &Related::count, kIfSet, "How many were like it, if more than one");
   }
 };
 
@@ -43,9 +47,14 @@ struct Finding : Record, Named {
   std::string kind, severity, message, remedy;
   std::vector<std::string> details;
   std::vector<Related> related;
-  std::uint64_t count = 0;
+  std::uint64_t count = 0, unlisted = 0, processes = 0;
+  std::string fingerprint;
+  std::vector<std::uint32_t> ranks;
 
-  static constexpr std::string_view kType = "finding", kWhen = "A check has found something";
+  bool is_error() const { return severity == kError; }
+  std::uint64_t times() const { return count > 0 ? count : 1; }
+
+  static constexpr std::string_view kType = "finding", kWhen = "A check has [found something](findings.md)";
   static constexpr void fields(auto& field) {
     Record::fields(field);
     field("id", &Finding::id, kAlways,
@@ -56,8 +65,15 @@ struct Finding : Record, Named {
     Named::fields(field);
     field("details", &Finding::details, kIfSet, "Further lines, such as each input's range");
     field("related", &Finding::related, kIfSet, "The other launches and calls that were involved");
+    field("unlisted", &Finding::unlisted, kIfSet, "How many more there were");
     field("remedy", &Finding::remedy, kIfSet, "What to try next");
     field("count", &Finding::count, kIfSet, "How often it happened, if more than once");
+    field("fingerprint", &Finding::fingerprint, kIfSet, "A hash of what its repeats have in common", kHex);
+    field("processes", &Finding::processes, kIfSet);
+    field(
+        "ranks", &Finding::ranks, kIfSet,
+        "From `kspy check --json`, if several processes had it: how many, and their ranks. The other fields "
+        "are the earliest one's, and `count` is of all");
   }
 };
 
@@ -79,7 +95,8 @@ struct Coverage : Record {
   std::vector<Unchecked> unchecked;
 
   static constexpr std::string_view kType = "coverage",
-                                    kWhen = "For each checking option, at a dump and before the `end`";
+                                    kWhen =
+                                        "For each checking option, before the `end`. A later one replaces it";
   static constexpr void fields(auto& field) {
     Record::fields(field);
     field("option", &Coverage::option, kAlways, "As in the `checks` of the `process`");

@@ -65,6 +65,13 @@ std::string describe_gap(const Gap& gap) {
   return fmt::format("{} here (reason: {})", were_lost(gap.lost), shown(gap.reason));
 }
 
+std::string name_of_process(const Record& record) {
+  Text name;
+  if (record.rank) name << "rank " << *record.rank << ", ";
+  if (!record.host.empty()) name << record.host << ", ";
+  return std::string((name << "pid " << record.pid).view());
+}
+
 Ledger::Process& Ledger::process_of(const Record& record) {
   if (const auto found = processes_.find(record.process); found != processes_.end()) return found->second;
   return processes_[std::string(record.process)] = {.pid = record.pid};

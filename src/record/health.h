@@ -58,6 +58,9 @@ struct LogHealth {
 // For a `gap` record: "12 launches were lost here (reason: max_size)".
 std::string describe_gap(const Gap& gap);
 
+// "rank 1, node7, pid 812", from any record of the process. Machines can have the same pid.
+std::string name_of_process(const Record& record);
+
 // The launches of the logs that one command has read so far.
 struct EarlierLaunches {
   struct Process {

@@ -374,6 +374,63 @@ struct LaunchAttributes {
   }
 };
 
+// The image that holds a kernel's code.
+struct Module {
+  std::string path, loaded_by, architecture, status, label, cuda;
+  std::optional<std::vector<std::string>> architectures;
+  std::string code_error;
+
+  static constexpr std::string_view kName = "module";
+  static constexpr void fields(auto& field) {
+    field("path", &Module::path, kIfSet);
+    field("loaded_by", &Module::loaded_by, kIfSet,
+          "Its file, or else the library that loaded it from memory");
+    field("architecture", &Module::architecture, kIfSet, "The device's, as in `sm_90`");
+    field("status", &Module::status, kIfSet,
+          "The error, if the driver cannot load it. Only then does it have the fields below");
+    field("label", &Module::label, kIfSet, "The kernel that was wanted");
+    field("cuda", &Module::cuda, kIfSet, "The driver's version");
+    field("architectures", &Module::architectures, kIfSet);
+    field("code_error", &Module::code_error, kIfSet, "The code that it has, or why kspy cannot read that");
+  }
+};
+
+// What the driver allowed when it refused a launch. A limit that it did not tell is absent.
+struct Limits {
+  std::optional<Dim3> max_grid, max_block, required_block, required_cluster;
+  std::optional<std::uint32_t> max_threads, max_registers, max_shared_bytes, multiprocessors, registers,
+      static_shared_bytes, kernel_max_threads, launch_bounds, max_dynamic_shared_bytes, max_cluster_blocks,
+      blocks_per_multiprocessor;
+  bool needs_cluster = false, non_portable_cluster = false;
+  Module module;
+
+  static constexpr std::string_view kName = "limits";
+  static constexpr void fields(auto& field) {
+    field("max_grid", &Limits::max_grid, kIfSet);
+    field("max_block", &Limits::max_block, kIfSet, "The device's, for each dimension");
+    field("max_threads", &Limits::max_threads, kIfSet);
+    field("max_registers", &Limits::max_registers, kIfSet);
+    field("max_shared_bytes", &Limits::max_shared_bytes, kIfSet, "The device's, for a block");
+    field("multiprocessors", &Limits::multiprocessors, kIfSet, "How many the device has");
+    field("registers", &Limits::registers, kIfSet);
+    field("static_shared_bytes", &Limits::static_shared_bytes, kIfSet, "As in a `kernel` record");
+    field("kernel_max_threads", &Limits::kernel_max_threads, kIfSet, "The largest block of this kernel");
+    field("launch_bounds", &Limits::launch_bounds, kIfSet);
+    field("required_block", &Limits::required_block, kIfSet,
+          "What its code declares: the most threads (`.maxntid`), or the only block (`.reqntid`)");
+    field("max_dynamic_shared_bytes", &Limits::max_dynamic_shared_bytes, kIfSet,
+          "The kernel's at that moment, which `cudaFuncSetAttribute` raises");
+    field("required_cluster", &Limits::required_cluster, kIfSet);
+    field("needs_cluster", &Limits::needs_cluster, kIfSet);
+    field("non_portable_cluster", &Limits::non_portable_cluster, kIfSet,
+          "The kernel takes only that cluster, must be given some cluster, or may have one of over 8 blocks");
+    field("max_cluster_blocks", &Limits::max_cluster_blocks, kIfSet);
+    field("blocks_per_multiprocessor", &Limits::blocks_per_multiprocessor, kIfSet,
+          "How many of this launch's blocks fit, if it has a cluster or is cooperative");
+    field("module", &Limits::module, kIfSet, "Where the kernel's code is");
+  }
+};
+
 // What watching a launch has shown.
 struct Observation {
   std::string fault, writes_of, skipped;
@@ -412,6 +469,7 @@ struct KernelCall : Call, Observation {
   std::optional<std::int32_t> priority;
   bool cooperative = false, programmatic = false, device_updatable = false, may_launch_from_device = false;
   std::shared_ptr<const LaunchAttributes> launch_attributes;
+  std::shared_ptr<const Limits> limits;
   std::optional<std::string_view> caller, op, layer;
   std::shared_ptr<const std::vector<NamedValue>> op_args;
   std::shared_ptr<const std::vector<std::string>> ranges, op_parents;
@@ -472,6 +530,7 @@ struct KernelCall : Call, Observation {
           "The GPU may have changed this graph node's arguments");
     field("launch_attributes", &Self::launch_attributes, kIfSet,
           "The others that are not at their default. Events and cache windows are left out");
+    field("limits", &Self::limits, kIfSet, "If it was refused, [what was allowed](findings.md#the-limits)");
     field("may_launch_from_device", &Self::may_launch_from_device, kIfSet,
           "The kernel's module has code that launches from the GPU");
     field(

@@ -45,16 +45,21 @@ struct Driver : Record {
 
 struct Notice : Record {
   std::string kind, message;
+  std::optional<Module> module;
 
   static constexpr std::string_view kType = "notice",
                                     kWhen = "The process's records lack some detail, and no launch";
   static constexpr void fields(auto& field) {
+    shared_fields(field);
+    field("module", &Notice::module, kIfSet, "For a `load_failure`, [the code](findings.md#the-limits)");
+  }
+  static constexpr void shared_fields(auto& field) {
     Record::fields(field);
     field("kind", &Notice::kind, kAlways, "",
           Values{"conditional_node device_launch device_graph unknown_graph untraced_call isolated_library "
                  "untraced_copy "
                  "subgrid graphics_capture load_failure cuda_version layouts untraced_process image_lost "
-                 "python pytorch tensors triton probes"});
+                 "python pytorch tensors triton probes findings"});
     field("message", &Notice::message, kAlways,
           "See [guarantees](guarantees.md#blind-spots). It was also said on stderr");
   }
@@ -65,7 +70,7 @@ struct BlindSpot : Notice {
 
   static constexpr std::string_view kType = "blind_spot", kWhen = "Kernels may have run unseen";
   static constexpr void fields(auto& field) {
-    Notice::fields(field);
+    shared_fields(field);
     field("graph", &BlindSpot::graph, kIfSet, "For a node");
   }
 };
@@ -338,6 +343,7 @@ struct End : Record {
   std::uint64_t filtered = 0, lost = 0;
   bool complete = true;
   std::string reason;
+  std::uint64_t findings = 0;
 
   static constexpr std::string_view kType = "end", kWhen = "The process has gone";
   static constexpr void fields(auto& field) {
@@ -353,6 +359,7 @@ struct End : Record {
           "`stopped`, `untraced` (the collector could not take the process) or `failed` (it could not go on "
           "with it)",
           Values{"exit gone max_size disk_full damaged stopped untraced failed"});
+    field("findings", &End::findings, kIfSet, "How many different [findings](findings.md) the process had");
   }
 };
 

@@ -85,6 +85,8 @@ class Watcher final : public collect::Observer {
     if (!launches.empty() && launches.front().awaits_outputs())
       launches.front().origin.tensors->call->awaited_since_us = 0;
     if (event.moment == Moment::kBegin && event.status == 0) return call.device.conclude(begin(call));
+    for (Launch& launch : launches)
+      launch.was_awaited = event.moment == Moment::kReadyAfter && event.status == 0;
     if (event.status == wire::kWaitTimedOut) tell(&Part::on_unwatched_work);
     const bool is_transfer = event.position == wire::kWatchedTransfer;
     if (event.status == 0 && event.moment != Moment::kEnd && (is_transfer || has_selected(launches))) {

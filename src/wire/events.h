@@ -54,6 +54,7 @@ enum class EventKind : std::uint8_t {
   kXlaScope,      // XlaScopeEvent, then XlaRanges
   kXlaNode,       // XlaNodeEvent
   kWorkspace,     // WorkspaceEvent
+  kLimits,        // LimitsEvent
   kEnd,           // No event has this kind. It stays last, so that SlotWord can check that every kind fits.
 };
 
@@ -150,6 +151,24 @@ struct GraphLaunchEvent {
 struct ReturnEvent {
   std::uint64_t position;
   std::uint16_t status;
+};
+
+// What the driver allows a launch that has just been refused. The launch's ReturnEvent follows.
+struct LimitsEvent {
+  static constexpr int kUntold = -1;
+  using Three = std::array<int, 3>;
+
+  std::uint64_t position;
+  int status;
+  int driver_version;
+  int architecture;
+  Three max_grid, max_block;
+  int max_threads, max_registers, max_shared_bytes, multiprocessors;
+  // The rest are the kernel's.
+  Three required_cluster{};
+  int registers = kUntold, static_shared_bytes = kUntold, kernel_max_threads = kUntold;
+  int max_dynamic_shared_bytes = kUntold, needs_cluster = kUntold, non_portable_cluster = kUntold;
+  int max_cluster_blocks = kUntold, blocks_per_multiprocessor = kUntold;
 };
 
 // The ring's reader joins the pieces again, so no handler sees one.

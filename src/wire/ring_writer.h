@@ -71,6 +71,14 @@ class RingWriter {
   }
   void prefetch_head() const { prefetch_to_write(&memory_.control().head); }
 
+  // Lets the collector read past a slot that is kInCall, so that it sees later events before the call's
+  // status.
+  void detach(const Slot& slot) const {
+    std::uint64_t expected = slot.word.with(SlotState::kInCall).bits();
+    memory_.word(slot.position)
+        .compare_exchange_strong(expected, slot.word.with(SlotState::kDetached).bits());
+  }
+
   // Completes a slot that was published as kInCall.
   void finish(const Slot& slot, std::uint16_t status) {
     // If the slot has been reused, its word is for another position and the exchange fails.

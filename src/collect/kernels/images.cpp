@@ -1,19 +1,15 @@
 #include "collect/kernels/images.h"
 
 #include <fcntl.h>
-#include <fmt/ranges.h>
 #include <zstd.h>
 
 #include <algorithm>
 #include <stdexcept>
 
 #include "base/messages.h"
-#include "binary/kernel_name.h"
-#include "collect/status_names.h"
 #include "log/content_store.h"
 #include "wire/events.h"
 #include "wire/ring.h"
-#include "wire/settings.h"
 #include "wire/triton.h"
 
 namespace kspy::collect {
@@ -233,65 +229,6 @@ std::optional<Compilation> Compilations::source_of(std::uint32_t image) try {
   return compilation;
 } catch (const std::runtime_error&) {
   return std::nullopt;
-}
-
-namespace {
-
-std::string describe_entry(const binary::FatbinEntry& entry) {
-  std::vector<std::byte> storage;
-  if (entry.kind == binary::CodeKind::kPtx) {
-    const binary::PtxHeading heading = binary::read_ptx_heading(binary::as_text(entry.contents(storage)));
-    return fmt::format("PTX {} for {}", heading.version,
-                       binary::Architecture{heading.target.number, heading.target.suffix, true}.name());
-  }
-  if (entry.kind != binary::CodeKind::kCubin) return entry.kind_name();
-  return entry.architecture != 0 ? binary::Architecture{entry.architecture, entry.suffix()}.name()
-                                 : binary::architecture_of(binary::Cubin(entry.contents(storage))).name();
-}
-
-// Empty if the image's bytes cannot be had.
-std::string describe_contents(ImageStore& images, std::uint32_t image) try {
-  if (images.file_of(image) == nullptr && !images.is_copy(image)) return "";
-  std::vector<std::string> targets;
-  for (const binary::FatbinEntry& entry : binary::read_entries(images.bytes(image))) {
-    if (std::string target = describe_entry(entry); std::ranges::count(targets, target) == 0)
-      targets.push_back(std::move(target));
-  }
-  return targets.empty() ? " It has no code" : fmt::format(" It has {}", fmt::join(targets, ", "));
-} catch (const std::exception& error) {
-  return fmt::format(" kspy cannot read it either: {}", error.what());
-}
-
-std::string describe_place(const ImageStore& images, std::uint32_t image, std::string_view path) {
-  if (const ImageFile* file = images.file_of(image)) return "in " + file->path;
-  if (!path.empty()) return fmt::format("in {}", path);
-  const ImageFile* loader = images.loader_of(image);
-  return loader != nullptr ? "that " + loader->path + " loaded from memory" : "that was loaded from memory";
-}
-
-std::string describe_cause(const wire::LoadFailureEvent& event) {
-  if (event.status == wire::kUnsupportedPtxVersion) {
-    return fmt::format("is too new for the driver, which is for CUDA {}",
-                       wire::cuda_version_name(event.driver_version));
-  }
-  if (event.status != wire::kNoBinaryForGpu) return "cannot be loaded";
-  return event.architecture != 0 ? fmt::format("has no code for this GPU, an sm_{}", event.architecture)
-                                 : "has no code for this GPU";
-}
-
-}  // namespace
-
-std::string describe_load_failure(wire::Bytes bytes, ImageStore& images) {
-  const auto event = wire::take<wire::LoadFailureEvent>(bytes).value_or(wire::LoadFailureEvent());
-  const std::string_view symbol = binary::as_text(bytes).substr(0, event.symbol_size);
-  const std::string_view path = binary::as_text(bytes).substr(symbol.size(), event.path_size);
-  // NCCL asks after each of its symmetric-memory kernels as it starts, and does without those it lacks.
-  if (symbol.find("ncclSym") != std::string_view::npos) return "";
-  const std::string contents = describe_contents(images, event.image);
-  return fmt::format(
-      "the module {}{} {} ({}){}{}", symbol.empty() ? "" : "of " + binary::KernelName(symbol).label + " ",
-      describe_place(images, event.image, path), describe_cause(event),
-      status_name(wire::Api::kCuLaunchKernel, event.status), contents.empty() ? "" : ".", contents);
 }
 
 }  // namespace kspy::collect

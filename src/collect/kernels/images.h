@@ -146,8 +146,4 @@ class Compilations {
   std::uint64_t kept_bytes_ = 0;
 };
 
-// Explains why the driver refused device code: which file it is in, and what it has. `bytes` is a
-// kLoadFailure event. Empty if the failure is harmless.
-std::string describe_load_failure(wire::Bytes bytes, ImageStore& images);
-
 }  // namespace kspy::collect

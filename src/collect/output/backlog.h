@@ -46,7 +46,7 @@ struct LineFacts {
   Dropped if_dropped;  // Nothing for a definition, which is kept aside.
   std::size_t size = 0;
   std::uint32_t kernel_id = 0, stack_id = 0;  // What the line defines or refers to.
-  bool is_cited = false;                      // A message points to this launch.
+  bool is_cited = false;                      // A finding, or a launch that a message points to.
   std::weak_ptr<const void> owner;            // Later launches can refer to a definition until this expires.
 
   void describe(const record::Record& record);
@@ -60,7 +60,7 @@ class Backlog {
   struct Excerpt {
     std::vector<bool> is_kept;  // For each line that it takes out.
     std::size_t kept_bytes = 0;
-    // The essential lines are the launches that a message points to, and the last launch.
+    // The essential lines are the findings, the launches that a message points to, and the last launch.
     std::size_t essential_bytes = 0;
     bool lacks_essential = false;
     Dropped dropped;

@@ -10,11 +10,24 @@ namespace {
 constexpr auto kEndReasons =
     std::to_array<std::string_view>({"exit", "gone", "stopped", "damaged", "untraced", "failed"});
 
-record::Process describe(const ProcessInfo& process) {
+record::Process describe(const ProcessInfo& process, const TraceOptions& options) {
   return {.rank_source = process.rank.source,
           .command = process.command,
           .versions = {KSPY_VERSION},
-          .collector_pid = getpid()};
+          .collector_pid = getpid(),
+          .checks = options.checks()};
+}
+
+record::End end_record(Ending ending, const Counts& counts, std::uint64_t findings, const Losses& dropped) {
+  const bool ran_its_course = ending == Ending::kExit || ending == Ending::kGone;
+  record::End end{.recorded = counts.recorded - dropped.launches(),
+                  .filtered = counts.filtered,
+                  .lost = counts.lost + dropped.launches(),
+                  .complete = ran_its_course && !counts.losses.has_gaps() && !dropped.has_gaps(),
+                  .reason = std::string(kEndReasons[static_cast<std::size_t>(ending)]),
+                  .findings = findings};
+  if (ran_its_course && dropped.has_gaps()) end.reason = dropped.last_reason();
+  return end;
 }
 
 }  // namespace
@@ -25,10 +38,12 @@ ProcessLog::ProcessLog(const ProcessInfo& process, const TraceOptions& options,
       options_(options),
       author_(std::make_shared<Author>(Author{process.id, process.host, process.pid, process.rank.number})),
       recorder_(options.arguments, process.host),
-      writer_(std::move(sink), author_->sign(describe(process), time_us), author_),
+      writer_(std::move(sink), author_->sign(describe(process, options), time_us), author_),
+      checks_(options.readers.launch_text),
       latest_us_(time_us),
       rank_looks_left_(process.rank.may_change ? 100 : 0) {
   if (options.last > 0) flight_.emplace(options.last);
+  checks_.take(author_->sign(describe(process, options), time_us));
 }
 
 // A process that has started other ranks waits for them before it launches again.
@@ -46,6 +61,7 @@ void ProcessLog::add(const Launch& launch) {
   if (rank_looks_left_ > 0) follow_rank(launch.time_us);
   latest_us_ = launch.time_us;
   mark_unreadable();
+  if (checks_.wants_promptly(launch.status != 0)) check_promptly(launch);
   if (!launch.is_selected) {
     counts_.filtered += launch.is_graph_capture() ? 0 : 1;
   } else if (flight_) {
@@ -55,7 +71,20 @@ void ProcessLog::add(const Launch& launch) {
   }
 }
 
+void ProcessLog::check_promptly(const Launch& launch) {
+  const Definition* stack = launch.origin.stack ? launch.origin.stack->definition.get() : nullptr;
+  for (const Definition* definition : {stack, &std::as_const(launch.kernel->definition)}) {
+    if (definition != nullptr && definition->unwritten) checks_.take_promptly(*definition->unwritten);
+  }
+  const auto check_as = [&](auto& record) {
+    recorder_.fill(record, launch);
+    checks_.take_promptly(author_->sign(record, launch.time_us));
+  };
+  launch.is_graph_capture() ? check_as(graph_node_) : check_as(launch_);
+}
+
 void ProcessLog::add(std::shared_ptr<const record::Record> record) {
+  checks_.take_promptly(*record);
   if (flight_) {
     flight_->keep(Held(std::move(record)));
   } else if (!timed_.is_empty()) {
@@ -146,12 +175,30 @@ void ProcessLog::write(const Launch& launch) {
   }
 }
 
-// Every finished record passes here, so a check that runs live is one more line.
+// Every finished record passes here.
 LineFacts& ProcessLog::write(const record::Record& record) {
   constexpr std::size_t kPrintBatchBytes = std::size_t{64} << 10;
+  checks_.take_written(record);
   if (options_.print) unprinted_ += options_.readers.print(record);
   if (unprinted_.size() >= kPrintBatchBytes) writer_.echo(std::exchange(unprinted_, {}));
   return writer_.add(record);
+}
+
+// Findings pass both holds, and a full log keeps them.
+void ProcessLog::publish(LiveFindings::Occasion occasion) {
+  for (const auto& record : live_findings_.take_due(checks_.findings(), *author_, latest_us_, occasion))
+    writer_.add(*record).is_cited = true;
+}
+
+std::vector<record::Finding> ProcessLog::findings() const {
+  std::vector<record::Finding> all;
+  all.reserve(checks_.findings().entries().size());
+  for (const check::FindingList::Entry& entry : checks_.findings().entries()) {
+    static_cast<record::Record&>(all.emplace_back(entry.finding)) = {
+        record::Finding::kType, process_.id,   process_.host,
+        process_.pid,           author_->rank, entry.finding.time_us};
+  }
+  return all;
 }
 
 void ProcessLog::flush_lines() {
@@ -163,19 +210,23 @@ void ProcessLog::flush(std::int64_t now_us) {
   latest_us_ = now_us;
   release_timed(now_us);
   mark_unreadable();
+  publish(LiveFindings::Occasion::kFlush);
   flush_lines();
 }
 
-void ProcessLog::end(Ending ending, std::int64_t time_us) {
-  writer_.end([author = author_, counts = counts_, ending, time_us](const Losses& dropped) {
-    const bool ran_its_course = ending == Ending::kExit || ending == Ending::kGone;
-    record::End end{.recorded = counts.recorded - dropped.launches(),
-                    .filtered = counts.filtered,
-                    .lost = counts.lost + dropped.launches(),
-                    .complete = ran_its_course && !counts.losses.has_gaps() && !dropped.has_gaps(),
-                    .reason = std::string(kEndReasons[static_cast<std::size_t>(ending)])};
-    if (ran_its_course && dropped.has_gaps()) end.reason = dropped.last_reason();
-    return record::End(author->sign(end, time_us));
+void ProcessLog::dump() {
+  publish(LiveFindings::Occasion::kDump);
+  writer_.dump();
+}
+
+void ProcessLog::end(std::optional<Ending> ending, std::int64_t time_us) {
+  if (ending) checks_.take(author_->sign(end_record(*ending, counts_, 0, {}), time_us));
+  checks_.finish();
+  publish(LiveFindings::Occasion::kEnd);
+  if (!ending) return flush_lines();
+  const std::uint64_t found = checks_.findings().entries().size();
+  writer_.end([author = author_, counts = counts_, ending, found, time_us](const Losses& dropped) {
+    return record::End(author->sign(end_record(*ending, counts, found, dropped), time_us));
   });
 }
 

@@ -1,10 +1,11 @@
 // The records of one process, from its `process` record to its `end`:
 //
-//   add -> the hold of --last -> the hold of --time and --tensors -> a finished record -> --print, and the
-//   writer
+//   add -> the hold of --last -> the hold of --time and --tensors -> a finished record -> the checks,
+//   --print, and the writer
 #pragma once
 
 #include "collect/output/holds.h"
+#include "collect/output/live_findings.h"
 #include "collect/output/shared_log.h"
 #include "collect/process_info.h"
 
@@ -35,6 +36,9 @@ class ProcessLog {
   // The log has dropped some record for want of room.
   bool has_overflowed() const { return writer_.has_dropped(); }
 
+  // They have views of the ProcessInfo.
+  std::vector<record::Finding> findings() const;
+
   // Takes every launch, selected or not.
   void add(const Launch& launch);
   // Fills the fields that all records have.
@@ -56,13 +60,15 @@ class ProcessLog {
   // Passes on what --time has kept, without the times that have not come.
   void release_untimed(std::string_view why_untimed);
   void flush(std::int64_t now_us);
-  // Writes the newest of the records that wait in a log that is out of room.
-  void dump() { writer_.dump(); }
-  // Must follow both releases. No record may follow.
-  void end(Ending ending, std::int64_t time_us);
+  // Writes the findings that wait, and the newest of the records that wait in a log that is out of room.
+  void dump();
+  // Must follow both releases. No record may follow. Without an ending, the process gets no `end`.
+  void end(std::optional<Ending> ending, std::int64_t time_us);
 
  private:
   void add(std::shared_ptr<const record::Record> record);
+  void check_promptly(const Launch& launch);
+  void publish(LiveFindings::Occasion occasion);
   void await_time(Held held);
   void release_timed(std::int64_t now_us);
   void write(const Held& held);
@@ -85,6 +91,8 @@ class ProcessLog {
   LabelCounts recorded_by_label_;
   std::string unprinted_;
   LogWriter writer_;
+  check::Checks checks_;
+  LiveFindings live_findings_;
   std::uint64_t unreadable_ = 0;
   std::int64_t latest_us_;
   int rank_looks_left_;  // Each look reads all of /proc, and a lone rank never learns more.

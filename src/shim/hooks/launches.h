@@ -60,6 +60,10 @@ inline void finish_call(wire::RingWriter& ring, const wire::Slot& slot, unsigned
     ring.finish(slot, static_cast<std::uint16_t>(std::min<unsigned>(status, wire::kStatusOutOfRange)));
 }
 
+// For a launch that has failed, before finish_call. `handle` is null if the launch did not reach the driver.
+[[gnu::cold]] void report_limits(wire::RingWriter& ring, const wire::Slot& slot, const LaunchRequest& request,
+                                 const void* handle, int status);
+
 // Withdraws an event that the next one from this thread will replace.
 inline void supersede(wire::RingWriter& ring, const wire::Slot& slot) {
   if (slot) ring.finish(slot, wire::kStatusSuperseded);
@@ -95,6 +99,8 @@ CUresult record_driver_launch(LaunchRequest& request, Call real) {
     const wire::Slot slot = begin_launch(*ring, kernel, request);
     if (!slot) count_missed(1);
     const CUresult result = call_driver(*ring, slot, {kernel.is_never_watched}, request.stream, real);
+    if (result != CUDA_SUCCESS) [[unlikely]]
+      report_limits(*ring, slot, request, request.function, result);
     finish_call(*ring, slot, result);
     return result;
   }
@@ -137,6 +143,8 @@ cudaError_t record_runtime_launch(const LaunchRequest& request, Call real) {
     supersede(*ring, call.slot);
     call.slot = begin_launch(*ring, kernel, request);
   }
+  if (result != cudaSuccess) [[unlikely]]
+    report_limits(*ring, call.slot, request, call.driver_handle, result);
   finish_call(*ring, call.slot, result);
   return result;
 }

@@ -58,6 +58,8 @@ struct Driver {
   Query<const void**, const void*> kernel_function{"cuKernelGetFunction"};
   Query<int*, int, const void*> function_attribute{"cuFuncGetAttribute"};
   Query<int*, int, const void*, CUdevice> kernel_attribute{"cuKernelGetAttribute"};
+  Query<int*, const void*, int, std::size_t> resident_blocks{"cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Query<int*, const void*, const CUlaunchConfig*> largest_cluster{"cuOccupancyMaxPotentialClusterSize"};
   Query<CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void**,
         void**>
       launch{"cuLaunchKernel"};

@@ -22,12 +22,14 @@ std::atomic<int> context_users;
 std::atomic<int> capture_queries;
 std::atomic<bool> is_context_active;
 void (*during_launch)();
+std::atomic<Result> next_refusal;
 thread_local const char* last_entry = "";
 
 Result launch(const char* entry, Stream* stream, const KernelNodeParams& call) {
   last_entry = entry;
   tool.on_call();
   if (call.function == nullptr) return kInvalidHandle;
+  if (next_refusal != 0) return next_refusal.exchange(0);
   const bool lacks_params = call.params == nullptr && call.extra == nullptr && !call.function->params.empty();
   if (call.grid.x == 0 || call.block.x > 1024 || lacks_params) return kInvalidValue;
   stream_of(stream).is_apart = false;
@@ -75,6 +77,7 @@ extern "C" {
 
 // Has every launch call this, so that a test can hang or crash inside one.
 void mock_during_launch(void (*function)()) { during_launch = function; }
+void mock_refuse_next_launch(Result status) { next_refusal = status; }
 void mock_attach_tool(const Tool& attached) { tool = attached; }
 int mock_capture_queries() { return capture_queries; }
 const char* mock_last_entry() { return last_entry; }
@@ -85,8 +88,16 @@ Result cuDriverGetVersion(int* version) {
   return *version = chosen != nullptr ? std::stoi(chosen) : 13000, 0;
 }
 Result cuDeviceGetAttribute(int* value, int attribute, int) {
-  constexpr int kMajor = 75, kMostSharedBytes = 97;
+  constexpr int kMultiprocessors = 16, kMajor = 75, kMostSharedBytes = 97;
+  if (attribute == kMultiprocessors) return *value = 132, 0;
   return *value = attribute == kMajor ? 9 : attribute == kMostSharedBytes ? 227 * 1024 : 0, 0;
+}
+Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function*, int threads, std::size_t) {
+  return *blocks = std::min(2048 / threads, 32), 0;
+}
+Result cuOccupancyMaxPotentialClusterSize(int* blocks, Function* function, const void*) {
+  constexpr int kNonPortable = 14;
+  return *blocks = function->attributes[kNonPortable] != 0 ? 16 : 8, 0;
 }
 Result cuDevicePrimaryCtxReset_v2(int) { return is_context_active = false, 0; }
 Result cuDevicePrimaryCtxRelease_v2(int) { return is_context_active = --context_users > 0, 0; }

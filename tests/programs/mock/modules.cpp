@@ -101,7 +101,9 @@ Result cuModuleGetGlobal_v2(void** address, std::size_t* size, Module* module, c
 }
 Result cuFuncGetAttribute(int* value, int attribute, Function* function) {
   constexpr int kMostThreads = 0;
-  return *value = attribute == kMostThreads ? 1024 : function->attributes[attribute], 0;
+  *value = function->attributes[attribute];
+  if (attribute == kMostThreads && *value == 0) *value = 1024;
+  return 0;
 }
 Result cuKernelGetAttribute(int* value, int attribute, Function* kernel, int) {
   if (const Result refusal = refusal_of(__func__)) return refusal;

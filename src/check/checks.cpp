@@ -1,0 +1,15 @@
+#include "check/checks.h"
+
+namespace kspy::check {
+
+Checks::Checks(LaunchText launch_text) : findings_(std::move(launch_text)) {
+  prompt_.push_back(make_refusal_check(findings_));
+}
+
+void Checks::finish() {
+  for (const List* checks : {&prompt_, &others_}) {
+    for (const std::unique_ptr<Check>& check : *checks) check->finish();
+  }
+}
+
+}  // namespace kspy::check
