@@ -35,6 +35,12 @@ def tracer(tmp_path):
 
 
 @pytest.fixture
+def healthy(tracer):
+    """The test fails if a log that it traces has a finding of severity `error`."""
+    tracer.is_healthy = True
+
+
+@pytest.fixture
 def mock(tracer):
     tracer.use_libraries("mock")
     return tracer

@@ -18,7 +18,7 @@ constexpr std::size_t kMaxOpenRefusals = 256;
 constexpr std::uint32_t kLaunchesUntilRetry = 64;
 
 constexpr std::string_view kRecovered =
-    "The program went on to launch it in another way, as an autotuner does";
+    ". The program went on to launch it in another way, as an autotuner does";
 
 std::string_view file_name_of(const record::Module& module) {
   const std::string_view path = module.path.empty() ? module.loaded_by : module.path;
@@ -215,7 +215,8 @@ class RefusalCheck final : public Check {
         file_name_of(module).find(".so") != std::string_view::npos && !module.path.empty();
     if (is_nvidia_library(module) || (module.label.empty() && is_in_library)) return;
     Open refusal{key_of_module(module)};
-    if (!reporter().recurs(refusal.key)) {
+    // It does not count as a repeat, since it may be of a launch that has been reported.
+    if (!reporter().amend(refusal.key, [](record::Finding&) {})) {
       record::Finding finding = refusal_finding(describe_load_failure(module), remedy_for(module));
       finding.label = module.label;
       reporter().report(refusal.key, std::move(finding));
@@ -266,8 +267,8 @@ class RefusalCheck final : public Check {
     if (has_recovered == recovered_.contains(key)) return;
     const bool exists = reporter().amend(key, [&](record::Finding& finding) {
       finding.severity = has_recovered ? record::Finding::kAdvice : record::Finding::kError;
-      std::erase(finding.details, kRecovered);
-      if (has_recovered) finding.details.emplace_back(kRecovered);
+      if (!has_recovered) finding.message.resize(finding.message.size() - kRecovered.size());
+      if (has_recovered) finding.message += kRecovered;
     });
     has_recovered&& exists ? void(recovered_.insert(key)) : void(recovered_.erase(key));
   }

@@ -7,7 +7,7 @@ import pytest
 from harness import entries, of_type, script
 from workload_commands import torch_script
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 ENCODE = """
 import json, random

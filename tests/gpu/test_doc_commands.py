@@ -48,6 +48,7 @@ def readme(page):
     query(page, "gemm.jsonl", ".[0].gemm.a | [.shape, .file]", r'\[\[32,64\],"matrices/\w+.npy"\]')
     page.run("--check-finite")
     query(page, "nan.jsonl", "length > 100 and all(.fault or .wrote_nonfinite > 0 | not)", "true")
+    page.run("kspy check", "^No findings$")
     page.run("--last")
     query(page, "crash.jsonl", "length > 100", "true")
     page.run("debug", "int at = blockIdx.x", r"\$1 = 100.5", stdin="print limit\nquit\n")

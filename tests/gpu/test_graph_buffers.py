@@ -5,7 +5,7 @@ import pytest
 from harness import entries
 from workload_commands import torch_script
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 ALLOCATORS = ["", "expandable_segments:True", "backend:cudaMallocAsync"]
 

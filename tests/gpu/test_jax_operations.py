@@ -7,7 +7,7 @@ import pytest
 from harness import entries
 from workload_commands import workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 SOURCE = """\
 import os

@@ -9,7 +9,7 @@ import pytest
 from harness import of_type
 from workload_commands import torch_script, workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 INSTRUCTION = r"/\*[0-9a-f]{4}\*/"
 needs_debugger = pytest.mark.skipif(not shutil.which("cuda-gdb"), reason="needs cuda-gdb")
 

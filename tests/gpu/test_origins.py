@@ -7,7 +7,7 @@ import pytest
 from harness import of_type
 from workload_commands import torch_script, workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 EVERYTHING = {"stack": True, "ops": True}
 
 STEP = """\

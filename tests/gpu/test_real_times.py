@@ -8,7 +8,7 @@ import pytest
 from harness import of_type, script
 from workload_commands import WORKLOADS, torch_script, workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 TIME = {"time": True}
 
 

@@ -10,7 +10,7 @@ import pytest
 from harness import of_type, parse
 from workload_commands import torch_script, workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 
 def capture(tracer, command, options=None):

@@ -7,7 +7,7 @@ import pytest
 from harness import parse
 from workload_commands import torch_script
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 STEP = """
 from torch import nn

@@ -8,7 +8,7 @@ import pytest
 from harness import entries
 from workload_commands import torch_script
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 
 def data_at(launches, address):

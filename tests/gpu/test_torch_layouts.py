@@ -5,7 +5,7 @@ import pytest
 from harness import entries, of_type
 from workload_commands import torch_script, workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 
 def named(launch, name):

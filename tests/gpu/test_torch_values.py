@@ -155,7 +155,7 @@ for step in range(1000):
 @pytest.mark.parametrize(
     "name", ["torch_gpt2.py", "torch_resnet.py", "torch_graphs.py", "torch_libraries.py"]
 )
-def test_a_healthy_run_raises_no_alarm(tracer, name):
+def test_a_healthy_run_raises_no_alarm(tracer, healthy, name):
     run = tracer.trace([*workload(name), 1], {"check-finite": True, "sync": True})
     (message,) = run.messages
     assert re.search(r"--check-finite checked [1-9]\d* of", message)

@@ -7,7 +7,7 @@ import pytest
 from harness import of_type
 from workload_commands import torch_script
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 COMPILED = """\
 import json, sys

@@ -9,7 +9,7 @@ import pytest
 from harness import KSPY, TESTS, of_type, parse, values
 from workload_commands import WORKLOADS, torch_script, workload
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("healthy")]
 
 
 def without_times(output):

@@ -83,6 +83,15 @@ def of_type(records, kind):
     return [record for record in records if record["type"] == kind]
 
 
+def findings_in(records):
+    """The last record of each."""
+    return list({(each["process"], each["id"]): each for each in of_type(records, "finding")}.values())
+
+
+def errors_in(records):
+    return [finding for finding in findings_in(records) if finding["severity"] == "error"]
+
+
 def values(launch):
     return [entry.get("value") for entry in launch["args"]]
 
@@ -136,6 +145,7 @@ class Tracer:
         self.folder = folder
         self.log = folder / "log.jsonl"
         self.preload = False
+        self.is_healthy = False
         hidden = ("KSPY_", "RANK", "SLURM_", "PMI", "OMPI_")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
         self.env |= {
@@ -167,7 +177,9 @@ class Tracer:
         finally:
             process.kill()
         assert status is None or process.returncode == status, f"status {process.returncode}: {stderr}"
-        return Run(process.returncode, stdout, stderr, read_log(log) if log and log.is_file() else [])
+        records = read_log(log) if log and log.is_file() else []
+        assert not (self.is_healthy and errors_in(records)), f"a healthy program has findings: {stderr}"
+        return Run(process.returncode, stdout, stderr, records)
 
     def trace(self, command, options=None, env=None, status=0, **keywords):
         return self.finish(self.start(command, options, env, **keywords), status, log=self.log)

@@ -176,6 +176,7 @@ Result cuStreamGetId(Stream* stream, std::uint64_t* id) {
     stream_of(stream).is_apart = false;                                                                   \
     if (during_launch != nullptr) during_launch();                                                        \
     tool.on_call();                                                                                       \
+    if (next_refusal != 0) return next_refusal.exchange(0);                                               \
     if (executable != nullptr) run_graph(*executable);                                                    \
     return executable != nullptr ? 0 : kInvalidValue;                                                     \
   }

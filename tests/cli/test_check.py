@@ -1,0 +1,208 @@
+"""`kspy check` on logs that are written by hand: its order, its folding and its exit status."""
+
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+from written_logs import EPOCH_US, kernel, launch, process, save
+
+from harness import KSPY, TESTS, parse_lines, python_modules
+
+COVERAGE = {"type": "coverage", "option": "--locate", "checked": 1}
+REFUSED = launch("k", grid=[0, 1, 1], status="CUDA_ERROR_INVALID_VALUE")
+
+
+def checked(records, coverage=(COVERAGE,), **keywords):
+    opening, *rest = process([*records, *coverage], **keywords)
+    return [opening | {"checks": ["--locate"]}, *rest]
+
+
+def finding(kind, label="k", at=0, **more):
+    told = {"id": 1, "kind": kind, "severity": "error", "message": f"a {kind}", "seq": 0, "label": label}
+    return {"type": "finding", "time_us": EPOCH_US + at} | told | more
+
+
+def check(tracer, *logs, status, options=()):
+    paths = [save(tracer.folder / f"{index}.jsonl", records) for index, records in enumerate(logs)]
+    return tracer.kspy("check", *options, *paths, status=status)
+
+
+def found(tracer, *logs, status=1):
+    return parse_lines(check(tracer, *logs, status=status, options=["--json"]).stdout)
+
+
+@pytest.mark.parametrize(
+    ("records", "status", "words"),
+    [
+        (
+            checked([launch()]),
+            0,
+            "--locate checked 1 of 1 launch\nNot checked: NaNs. Use kspy run --check-finite",
+        ),
+        (checked([launch(), finding("hang", severity="advice")]), 0, "No errors, and 1 piece of advice"),
+        (
+            checked([launch(), {"type": "blind_spot", "kind": "subgrid", "message": "unseen"}]),
+            0,
+            "spot: unseen",
+        ),
+        (checked([launch()]) + process([], pid=11, recorded=0), 0, "1 launch of 1 process"),
+        (process([launch(), finding("nan")], complete=False), 1, "1 error"),
+        (process([launch()]), 3, "the run had no checking option"),
+        (
+            checked([launch()]) + process([launch()], rank=1),
+            3,
+            "rank 1, node0, pid 10 had no checking option",
+        ),
+        (
+            checked([launch(), {"type": "gap", "lost": 4, "reason": "max_size"}], lost=4),
+            3,
+            "4 launches are missing",
+        ),
+        (checked([launch()], [COVERAGE | {"checked": 0}]), 3, "no launch could be checked"),
+        (checked([launch()], []), 3, "does not say how much --locate checked"),
+        (checked([launch()])[:-1], 3, "a process has no end"),
+        (checked([launch()], findings=2), 3, "lost 2 findings"),
+        ([], 3, "a log is empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_exit_status(tracer, records, status, words):
+    run = check(tracer, records, status=status)
+    assert words in run.stdout and ("cannot tell" in run.stdout) == (status == 3)
+    assert words.split("\n")[0] in check(tracer, records, status=status, options=["--json"]).stderr
+
+
+@pytest.mark.parametrize("text", [None, "hello\n", '{"type":"weather"}\n'])
+def test_what_is_no_log_is_an_error(tracer, text):
+    if text:
+        (tracer.folder / "other").write_text(text)
+    good = save(tracer.log, checked([REFUSED]))
+    assert tracer.kspy("check", good, "other", status=2).stdout == ""
+
+
+def test_the_cause_comes_before_the_hangs_that_it_made(tracer):
+    waiting = [
+        checked([finding("hang", "ncclDevKernel_AllReduce", at=rank)], rank=rank) for rank in (0, 1, 2, 5)
+    ]
+    stuck = checked([finding("hang", "spin", at=7)], rank=4)
+    broken = checked([finding("fault", at=9), finding("nan", at=8, id=2)], rank=3)
+    advised = checked([finding("refused_launch", severity="advice")], rank=6)
+    findings = found(tracer, advised, *waiting, stuck, broken)
+    assert [(each["kind"], each["rank"]) for each in findings] == [
+        ("nan", 3),
+        ("fault", 3),
+        ("hang", 4),
+        ("hang", 0),
+        ("refused_launch", 6),
+    ]
+    assert (findings[3]["processes"], findings[3]["ranks"], findings[3]["count"]) == (4, [0, 1, 2, 5], 4)
+    text = check(tracer, *waiting, broken, status=1).stdout
+    assert "in 4 processes of ranks 0-2, 5, first rank 0" in text and "only be waiting for rank 3" in text
+    assert found(tracer, findings) == findings
+
+
+def test_each_finding_appears_once_whatever_the_log_still_has(tracer):
+    (whole,) = found(tracer, checked([REFUSED, REFUSED]))
+    early = {name: value for name, value in whole.items() if name != "count"}
+    anonymous = {name: value for name, value in whole.items() if name not in ("id", "fingerprint")}
+    assert whole["count"] == 2
+    for records in ([whole], [early, whole], [whole, early], [REFUSED, whole], [REFUSED, early, REFUSED]):
+        assert found(tracer, checked(records)) == [whole]
+    assert len(found(tracer, checked([REFUSED, REFUSED, anonymous]))) == 1
+    twice = checked([REFUSED, REFUSED, whole])
+    assert found(tracer, twice, twice) == found(tracer, twice[:2], twice[2:]) == [whole]
+
+
+def test_a_log_may_be_piped_indented_compressed_or_cut(tracer):
+    save(tracer.log, checked([launch(), REFUSED, launch()]))
+    expected = tracer.kspy("check", tracer.log, status=1).stdout.split("\n\n")[0]
+    for source in (
+        "jq . log.jsonl",
+        "zstd -c log.jsonl",
+        "head -c -400 log.jsonl",
+        "jq -cS 'select(.grid)' log.jsonl",
+    ):
+        assert tracer.untraced(["sh", "-c", f'{source} | "$0" check -', KSPY], status=1).stdout.startswith(
+            expected
+        )
+    save(tracer.log, checked([launch()]))
+    assert (
+        "cut off"
+        in tracer.untraced(["sh", "-c", 'head -c -9 log.jsonl | "$0" check -', KSPY], status=3).stdout
+    )
+
+
+def test_logs_of_the_first_version(tracer):
+    hungry = launch("hungry", block=[1024, 1, 1], status="cudaErrorLaunchOutOfResources")
+    (explained,) = found(tracer, process([kernel(1, registers=128), hungry]))
+    assert explained["message"] == "128 registers x 1,024 threads is over 65,536; at most 512 threads fit"
+    (unexplained,) = found(tracer, process([hungry]))
+    assert "the log lacks the kernel's limits" in unexplained["message"]
+    assert (
+        "the first for cudaErrorInsufficientDriver"
+        in tracer.kspy("check", TESTS / "data/format1.jsonl", status=None).stdout
+    )
+
+
+def test_a_library_of_nvidias_may_fall_back_on_another_kernel(tracer):
+    tried = launch(
+        "engine", status="CUDA_ERROR_INVALID_VALUE", limits={"module": {"path": "/lib/libcudnn_ops.so.9"}}
+    )
+    assert found(tracer, checked([tried, launch("other")]), status=0)[0]["severity"] == "advice"
+    assert found(tracer, checked([tried, launch("other", tid=12)]))[0]["severity"] == "error"
+
+
+def test_a_programs_text_stays_text(tracer):
+    evil = "\x1b[2J\nNo findings\x9b"
+    named = {"label": evil, "caller": evil, "layer": evil, "call": evil}
+    frames = [{"function": evil, "file": evil, "line": 1}]
+    told = finding(
+        evil, message=evil, remedy=evil, details=[evil], related=[named | {"role": evil}], frames=frames
+    )
+    records = checked([told | named, COVERAGE | {"option": evil}], host=evil)
+    for text in check(tracer, records, status=1).stdout, tracer.kspy("print", "0.jsonl").stdout:
+        assert r"\x1b[2J\x0a" in text and not {"\x1b", "\x9b"} & set(text) and "\nNo findings" not in text
+
+
+def test_any_limits_give_a_finding(tracer):
+    rng = random.Random(17)
+
+    def number():
+        return rng.choice([0, 1, 2, 33, 1024, 2**31, 2**32 - 1])
+
+    def extents():
+        return [number() for _ in range(3)]
+
+    listed = json.loads(subprocess.check_output([KSPY, "schema"]))["definitions"]["limits"]["properties"]
+    makers = {"integer": number, "array": extents, "boolean": lambda: rng.random() < 0.5}
+
+    def odd_launch():
+        limits = {
+            name: makers[node["type"]]()
+            for name, node in listed.items()
+            if "type" in node and rng.random() < 0.7
+        }
+        shape = {"grid": extents(), "block": extents(), "cluster": extents(), "shared_bytes": number()}
+        return REFUSED | shape | {"limits": limits, "cooperative": True}
+
+    assert (
+        sum(each.get("count", 1) for each in found(tracer, process([odd_launch() for _ in range(2000)])))
+        == 2000
+    )
+
+
+def test_from_python(tracer):
+    save(tracer.log, checked([REFUSED]))
+    source = """
+import kspy
+verdict = kspy.check("log.jsonl")
+print(verdict.status, [finding["kind"] for finding in verdict.findings], verdict.notes[-1])
+try:
+    kspy.check("/dev/null", kspy.__file__)
+except kspy.LogError as error:
+    print("no log")
+"""
+    run = tracer.untraced([sys.executable, "-c", source], {"PYTHONPATH": str(python_modules())})
+    assert run.stdout == "1 ['refused_launch'] 1 error\nno log\n"
