@@ -25,7 +25,7 @@ std::string_view why_no_arguments(const Launch& launch) {
 
 void fill_times(record::KernelCall& record, const Launch& launch) {
   const GpuTime time = launch.time ? *launch.time : GpuTime();
-  const bool is_timed = launch.time && time.why_missing.empty();
+  const bool is_timed = launch.time && !time.is_awaited && time.why_missing.empty();
   record.gpu_start_us = only_if(is_timed, time.start_ns / 1000);
   record.gpu_delay_ns = only_if(is_timed, time.start_ns - launch.time_us * 1000);
   record.gpu_duration_ns = only_if(is_timed, time.duration_ns);

@@ -27,6 +27,7 @@ VARYING = {
     r'(cuda_driver\.py(:|","line":))\d+': r"\g<1>0",
     r"0x[57][0-9a-f]{11}\b": "ADDRESS",
     r'(?<="hex":")[0-9a-f]{10}[57][0-9a-f]0000': "ADDRESS",
+    r"(rank \d+), [^ ,]+, pid": r"\1, HOST, pid",
     r"(process|pid) \d+": r"\1 N",
 }
 OPTIONS = [
@@ -116,7 +117,13 @@ def transcript(tracer, command):
 def trace(mock, options):
     mock.env["MOCK_MAY_WAIT"] = "1"
     run = mock.kspy("run", *options.split(), sys.executable, "-S", HERE / "program.py")
-    return run.stdout + run.stderr
+    return findings_last(run.stdout) + findings_last(run.stderr)
+
+
+def findings_last(text):
+    """They are said and written after some time, so their place depends on the machine's speed."""
+    is_finding = re.compile(r'\{"type":"finding"|kspy: (error: |advice: |  )').match
+    return "".join(sorted(text.splitlines(keepends=True), key=lambda line: bool(is_finding(line))))
 
 
 def without_pending(text):
