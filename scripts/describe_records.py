@@ -108,7 +108,10 @@ def table(schema: Node, kind: str, names: list[str]) -> str:
         owners = {name: f"`{name}` | " if len(names) > 1 else "" for name in names}
         lines = ["Of | " * (len(names) > 1) + "Field | Meaning"]
         for name, node in nodes.items():
-            for cell, field in rows(node["properties"]):
+            is_like_launch = name != "launch" and "api" in node["properties"] and "grid" in node["properties"]
+            shared = schema["definitions"]["launch"]["properties"] if is_like_launch else {}
+            own = {key: each for key, each in node["properties"].items() if key not in shared}
+            for cell, field in rows(own):
                 lines.append(f"{owners[name]}{cell} | {field['description']}")
                 owners[name] = owners[name] and "| "
     heading, *body = (f"| {line} |\n" for line in lines)

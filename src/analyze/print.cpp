@@ -6,6 +6,7 @@
 #include "analyze/launch_text.h"
 #include "analyze/logs.h"
 #include "check/report.h"
+#include "record/progress.h"
 
 namespace kspy::analyze {
 namespace {
@@ -30,6 +31,8 @@ class Printer {
       write_process(line, record) << "// gap: " << record::describe_gap(*gap) << '\n';
     } else if (const auto* finding = record.as<record::Finding>()) {
       write_process(line, record) << "// " << check::one_line(*finding) << '\n';
+    } else if (const std::string text = progress_text(record, {}); !text.empty()) {
+      write_process(line, record) << "// " << text << '\n';
     }
   }
 
@@ -92,7 +95,45 @@ bool is_printed(LogFilter& filter, record::Reader& reader, const record::Record&
   return launch == nullptr || filter.takes(reader, *launch);
 }
 
+void write_host_call(Text& line, const record::HostCall& call) {
+  line << printable(call.api);
+  if (!call.caller.empty()) line << " at " << printable(call.caller);
+}
+
+void write_unended(Text& line, const record::Unended& launch, const LineContext& context) {
+  using record::Unended;
+  if (launch.device) line << "device " << *launch.device << ", ";
+  launch.stream ? line << "stream " << *launch.stream : line << "a stream";
+  line << std::string_view(launch.state == Unended::kRunning  ? " is in "
+                           : launch.state == Unended::kQueued ? " has not begun "
+                                                              : " may be in ");
+  launch.seq ? line << "launch " << *launch.seq : line << "a kernel";
+  if (launch.graph) line << " of graph " << launch.graph->id;
+  if (!launch.replay_caller.empty()) line << ", replayed at " << printable(launch.replay_caller) << ',';
+  line << " for " << duration_text(launch.elapsed_ns);
+  if (!launch.reason.empty()) line << " (" << printable(launch.reason) << ')';
+  if (launch.omitted > 0) line << ", or in " << launch.omitted << " more";
+  if (launch.queued > 0) line << ", with " << launch.queued << " behind it";
+  if (launch.seq) write_launch(line << ": ", launch, context);
+}
+
 }  // namespace
+
+std::string progress_text(const record::Record& record, std::span<const record::NamedValue> constants) {
+  Text line;
+  if (const auto* launch = record.as<record::Unended>()) {
+    write_unended(line, *launch, {constants});
+  } else if (const auto* wait = record.as<record::Waiting>()) {
+    write_host_call(line << "thread " << wait->tid.value_or(0) << " waits in ", *wait);
+    line << " for " << duration_text(wait->elapsed_ns);
+    if (wait->seq) line << ", in launch " << *wait->seq;
+    if (wait->stream) line << ", on stream " << *wait->stream;
+  } else if (const auto* fault = record.as<record::Fault>()) {
+    line << "the GPU has failed with " << printable(fault->status);
+    if (!fault->api.empty()) write_host_call(line << ", which came back from ", *fault);
+  }
+  return std::string(line.view());
+}
 
 void print_launches(const std::vector<std::string>& paths, const LogQueries& queries, bool shows_all) {
   const std::optional<Progress> hidden = hide_progress_unless_saving();

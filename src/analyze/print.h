@@ -13,4 +13,7 @@ void print_launches(const std::vector<std::string>& paths, const LogQueries& que
 // Gives a function that turns a record of the collector into the same line. Many threads may call it at once.
 std::function<std::string(const record::Record&)> live_printer();
 
+// For an `unended`, a `waiting` or a `fault` record, without a newline. Empty for any other.
+std::string progress_text(const record::Record& record, std::span<const record::NamedValue> constants);
+
 }  // namespace kspy::analyze

@@ -3,6 +3,8 @@
 namespace kspy::check {
 
 Checks::Checks(LaunchText launch_text) : findings_(std::move(launch_text)) {
+  prompt_.push_back(make_fault_check(findings_));
+  prompt_.push_back(make_hang_check(findings_));
   prompt_.push_back(make_refusal_check(findings_));
 }
 

@@ -14,7 +14,8 @@ namespace {
 // The collector shows its own records under --print, in findings and in its final report.
 void settle(collect::TraceOptions& options) {
   options.settle();
-  options.readers = {analyze::live_printer(), analyze::short_summary, analyze::launch_text};
+  options.readers = {analyze::live_printer(), analyze::progress_text, analyze::short_summary,
+                     analyze::launch_text};
 }
 
 // The option is only for the help: split_off_program fills the result.
@@ -83,19 +84,25 @@ Command add_collect(CLI::App& app) {
 }
 
 Command add_ctl(CLI::App& app) {
-  static const std::map<std::string, wire::Purpose> actions = {
-      {"pause", wire::Purpose::kPause}, {"resume", wire::Purpose::kResume}, {"dump", wire::Purpose::kDump}};
+  static const std::map<std::string, wire::Purpose> actions = {{"pause", wire::Purpose::kPause},
+                                                               {"resume", wire::Purpose::kResume},
+                                                               {"dump", wire::Purpose::kDump},
+                                                               {"where", wire::Purpose::kWhere}};
   auto pid = std::make_shared<pid_t>();
   auto action = std::make_shared<std::string>();
-  CLI::App* parser = app.add_subcommand("ctl", "Pause, resume or dump a running trace");
+  CLI::App* parser =
+      app.add_subcommand("ctl", "Pause, resume or dump a running trace, or ask where its GPU is");
   add_argument(parser, "PID", *pid, "kspy's, or a traced process's")
       ->check(CLI::Range(1, INT_MAX).description(""));
-  add_argument(parser, "ACTION", *action, "dump writes what --last has kept")
+  add_argument(parser, "ACTION", *action,
+               "dump writes what --last has kept. where prints the launch that each stream is in")
       ->check(CLI::IsMember(actions).description(""))
-      ->type_name("pause|resume|dump");
-  parser->footer(R"(Example: trace ten seconds of a server.
+      ->type_name("pause|resume|dump|where");
+  parser->footer(R"(Examples: trace ten seconds of a server, and see where a job hangs.
   kspy run --paused -o log.jsonl python serve.py &
-  kspy ctl $! resume; sleep 10; kspy ctl $! pause)");
+  kspy ctl $! resume; sleep 10; kspy ctl $! pause
+  kspy run --locate --last 1000 -o log.jsonl python train.py &
+  kspy ctl $! where)");
   return plain_command(parser, [=] { launcher::steer_trace(*pid, actions.at(*action)); });
 }
 

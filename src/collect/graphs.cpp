@@ -54,6 +54,7 @@ bool replace_params(Launch& launch, std::vector<GraphNode>& replacements) {
 
 // False if the change cannot be matched to the graph's nodes.
 bool change(Graph& graph, const wire::GraphEvent& event, std::vector<GraphNode>& staged) {
+  graph.kernels = nullptr;
   const bool is_update = event.change == wire::GraphChange::kUpdated;
   if (event.node == 0) {
     graph.is_stale = !is_update || !replace_contents(graph.nodes, staged);
@@ -180,13 +181,47 @@ Graph* GraphTable::find(std::uint64_t graph) {
 
 void GraphTable::begin_replay(Graph& graph) {
   if (std::exchange(graph.epoch, buffers_.graph_epoch()) == buffers_.graph_epoch()) return;
-  graph.has_changed_buffers = false;
+  const bool had_changed_buffers = std::exchange(graph.has_changed_buffers, false);
   for (const GraphNode& node : graph.nodes) {
     for (const Binding& binding : node.launch.bindings) {
       if (binding.buffer.is_graph_owned) buffers_.allocate_again(binding.buffer);
     }
     graph.has_changed_buffers = graph.has_changed_buffers || has_changed_buffers(node, buffers_);
   }
+  if (had_changed_buffers || graph.has_changed_buffers) graph.kernels = nullptr;
+}
+
+const std::shared_ptr<const GraphKernels>& GraphTable::kernels_of(Graph& graph) const {
+  if (graph.kernels) return graph.kernels;
+  GraphKernels all{.is_known = true, .probing = graph.probing};
+  std::uint64_t mark = graph.first_mark;
+  std::uint32_t number = 0;
+  const GraphNode* outermost = nullptr;
+  for (const GraphNode& node : graph.nodes) {
+    if (node.event.depth == 0 || outermost == nullptr) outermost = &node;
+    if (node.kind() == NodeKind::kChild || node.kind() == NodeKind::kTransfer ||
+        node.kind() == NodeKind::kForeign)
+      continue;
+    if (node.kind() == NodeKind::kKernel && node.is_enabled) {
+      Launch launch = node.launch;
+      launch.seq = all.kernels.size();
+      launch.graph.node = number;
+      if (graph.has_changed_buffers) {
+        if (launch.gemm) launch.gemm = std::make_shared<Gemm>(*launch.gemm);
+        refresh(launch);
+      }
+      all.bytes += launch.footprint();
+      all.kernels.push_back({std::move(launch), static_cast<std::uint32_t>(mark), outermost->added_by});
+    }
+    all.has_hidden_kernels = all.has_hidden_kernels || node.kind() != NodeKind::kKernel;
+    mark += node.kind() == NodeKind::kKernel ? 1 : 0;
+    ++number;
+    // An unreadable node may be a kernel, and have a mark.
+    if (all.probing == wire::Probing::kProbed &&
+        (node.kind() == NodeKind::kUnreadable || mark > wire::kMaxProbedKernels))
+      all.probing = wire::Probing::kFailed;
+  }
+  return graph.kernels = std::make_shared<const GraphKernels>(std::move(all));
 }
 
 void GraphTable::refresh(Launch& launch) const {

@@ -20,6 +20,21 @@ struct GraphNode {
   wire::NodeKind kind() const { return event.kind; }
 };
 
+// The enabled kernels of a graph at one time. Replays share it until the graph or its buffers change.
+struct GraphKernels {
+  struct Kernel {
+    Launch launch;           // Its `seq` counts from the replay's first kernel.
+    std::uint32_t mark = 0;  // Among the node marks, if the graph is probed.
+    std::shared_ptr<const HloOperation> added_by;
+  };
+
+  bool is_known = false;
+  bool has_hidden_kernels = false;  // As in a conditional node.
+  wire::Probing probing = wire::Probing::kNotAsked;
+  std::vector<Kernel> kernels;
+  std::size_t bytes = 0;
+};
+
 struct Graph {
   std::uint32_t id = 0;
   std::uint64_t replays = 0;
@@ -32,6 +47,7 @@ struct Graph {
   // Some node's buffer is not as it was when the graph was built, as of this BufferMap::graph_epoch().
   bool has_changed_buffers = false;
   std::uint64_t epoch = 0;
+  std::shared_ptr<const GraphKernels> kernels;  // See GraphTable::kernels_of.
 };
 
 // What was known about each launch when a stream captured it. By the time its graph is instantiated,
@@ -77,6 +93,8 @@ class GraphTable {
   void begin_replay(Graph& graph);
   void refresh(Launch& launch) const;
   void refresh(BoundTransfer& transfer) const;
+  // As of the latest begin_replay().
+  const std::shared_ptr<const GraphKernels>& kernels_of(Graph& graph) const;
 
  private:
   BufferMap& buffers_;

@@ -15,6 +15,9 @@ struct Readers {
   // The line of --print for a record, or nothing. Many threads call it at once.
   std::function<std::string(const record::Record&)> print;
 
+  // The line of `kspy ctl where` for an `unended` or a `waiting` record, given its kernel's constants.
+  std::function<std::string(const record::Record&, std::span<const record::NamedValue>)> where;
+
   // The first lines of `kspy summary` on these logs, to be said on stderr. Throws.
   std::function<std::vector<std::string>(const std::vector<std::string>& logs, std::size_t rows)> summarize;
 

@@ -33,14 +33,6 @@ void note_first_uses(const Launch& launch, const BufferMap& buffers) {
   }
 }
 
-// A graph's kernel runs within the ranges of the replay, but the code that captured it explains it.
-void take_origin_of_replay(Origin& origin, const Origin& replay, const GraphNode& outermost,
-                           OriginTable& origins) {
-  origin.ranges = replay.ranges;
-  if (!origin.stack) origin.stack = replay.stack;
-  if (replay.hlo) origin = origins.with_hlo(replay, origin.hlo ? origin.hlo : outermost.added_by);
-}
-
 void count_wait(const Launch& launch, Coverage& coverage) {
   const Observation* seen = launch.observation.get();
   if (launch.was_awaited || (seen != nullptr && !seen->fault.empty())) return coverage.add_checked();
@@ -76,6 +68,7 @@ std::string TraceState::cite(Launch& launch) const {
 }
 
 void TraceState::change_memory(const wire::MemoryEvent& event) {
+  if (event.change == wire::MemoryChange::kContextGone) locator->on_context_gone(event.context);
   buffers.apply(event);
   observer->on_memory(event);
   if (!records_memory()) return;
@@ -114,7 +107,18 @@ ProcessTrace::ProcessTrace(const ProcessInfo& process, const TraceOptions& optio
              .values = SavedFiles(destination.stores.values, *destination.sink),
              .kernels = KernelCatalog(options, {destination.stores.code, *destination.sink})},
       times_(process.pid) {
+  state_.locator = std::make_unique<Locator>(state_, [this] {
+    std::vector<const Launch*> launches;
+    launches.reserve(open_calls_.size());
+    for (const auto& [position, call] : open_calls_) launches.push_back(&call.launches.front());
+    return launches;
+  });
   if (options.paused) state_.add(record::Pause());
+}
+
+void ProcessTrace::on_lost_slot() {
+  state_.log.add_lost();
+  locator().streams().add_lost();
 }
 
 void ProcessTrace::on_event(const wire::Event& event) {
@@ -165,6 +169,11 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kDriver: return on_driver(small<wire::DriverEvent>(bytes));
     case kLoadFailure: return on_load_failure(bytes);
     case kNotice: return on_notice(bytes);
+    case kWait:
+    case kWaitEnd:
+    case kFault:
+    case kStream:
+    case kClosing: return locator().on_event(event);
     default: return on_lost_slot();
   }
 }
@@ -209,6 +218,7 @@ void ProcessTrace::on_launch(const wire::Event& event) {
     graph_captures_.add(launch);
   } else {
     note_first_uses(launch, state_.buffers);
+    if (state_.options.locate) locator().streams().add(event, launch);
     if (!launch.is_selected) launch.bindings.clear();
   }
   submit(launch, event);
@@ -252,6 +262,7 @@ void ProcessTrace::on_limits(wire::Bytes bytes) {
 }
 
 void ProcessTrace::on_return(const wire::ReturnEvent& event) {
+  locator().streams().on_return(event.position, event.status);
   const auto call = open_calls_.extract(event.position);
   if (!call) return;
   for (Launch& launch : call.mapped().launches) {
@@ -286,6 +297,8 @@ void ProcessTrace::on_watch(const wire::WatchEvent& event) {
   if (event.position == wire::kWatchedGemm)
     return state_.observer->watch_gemm(event, gemm_by_thread_[event.tid]);
   if (event.position == wire::kWatchedTransfer) return state_.observer->watch_transfer(event);
+  if (event.moment == wire::Moment::kEnd)
+    locator().streams().on_return(event.position, static_cast<std::uint16_t>(event.status));
   const auto call = open_calls_.find(event.position);
   state_.observer->watch_launch(event,
                                 call != open_calls_.end() ? call->second.launches : std::span<Launch>());
@@ -296,10 +309,24 @@ void ProcessTrace::on_replay(const wire::Event& event) {
   const std::int64_t time_us = state_.clock.to_unix_us(replayed.call.ticks);
   if (state_.options.time) times_.begin_call(replayed.call.tid);
   Graph* graph = state_.graphs.find(replayed.graph);
+  if (state_.options.locate && replayed.call.capturing == 0) locate_replay(graph, replayed, time_us, event);
   if (graph != nullptr && !graph->is_stale) return replay(*graph, replayed, time_us, event);
   const bool was_refused = event.state == wire::SlotState::kDone && event.status != 0;
   if (!was_refused && !filter().is_paused())
     add_blind_spot("unknown_graph", "a graph was replayed whose kernels kspy does not know");
+}
+
+void ProcessTrace::locate_replay(Graph* graph, const wire::GraphLaunchEvent& replayed, std::int64_t time_us,
+                                 const wire::Event& event) {
+  const bool is_known = graph != nullptr && !graph->is_stale;
+  if (is_known) state_.graphs.begin_replay(*graph);
+  const Launch shared{.event = {replayed.call},
+                      .time_us = time_us,
+                      .seq = filter().next_seq(),
+                      .graph = graph != nullptr ? GraphPlace{graph->id, 0, graph->replays} : GraphPlace(),
+                      .origin = state_.origins.of(replayed.call.tid)};
+  locator().streams().add(
+      event, shared, is_known ? state_.graphs.kernels_of(*graph) : std::make_shared<const GraphKernels>());
 }
 
 // Turns a graph replay into its launches, copies and memsets.
@@ -329,7 +356,7 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     launch.event.call = call;
     launch.time_us = time_us;
     launch.graph = place;
-    take_origin_of_replay(launch.origin, origin, *outermost, state_.origins);
+    state_.origins.take_replay(launch.origin, origin, outermost->added_by);
     if (launch.gemm) launch.gemm = gemm_of_replay(*launch.gemm);
     if (graph.has_changed_buffers) state_.graphs.refresh(launch);
     state_.filter.admit(launch);
@@ -478,11 +505,14 @@ void ProcessTrace::release_held(std::string_view why_untimed) {
 
 void ProcessTrace::dump(std::string_view why_untimed) {
   release_held(why_untimed);
+  locator().dump();
   state_.log.dump();
 }
 
 Outcome ProcessTrace::finish(std::optional<Ending> ending) {
-  if (ending == Ending::kExit || ending == Ending::kGone) {
+  const bool has_ended = ending == Ending::kExit || ending == Ending::kGone;
+  locator().finish(has_ended, ending == Ending::kExit);
+  if (has_ended) {
     for (auto& [thread, launch] : std::exchange(superseded_, {})) deliver(launch, wire::kStatusUnfinished);
     while (!open_calls_.empty()) on_return({open_calls_.begin()->first, wire::kStatusUnfinished});
   }

@@ -4,6 +4,7 @@
 #include "collect/graphs.h"
 #include "collect/kernels/catalog.h"
 #include "collect/launch_filter.h"
+#include "collect/locate/locator.h"
 #include "collect/origin/origins.h"
 #include "collect/output/process_log.h"
 #include "collect/tensors/table.h"
@@ -56,6 +57,7 @@ struct TraceState {
   LaunchFilter filter{options};
   std::unique_ptr<Observer> observer = std::make_unique<Observer>();
   std::set<std::string, std::less<>> notices;
+  std::unique_ptr<Locator> locator;
 
   // Adds a record with the present time.
   void add(auto record) { log.add(std::move(record), clock.now_us()); }
@@ -86,7 +88,7 @@ class ProcessTrace final : public wire::EventHandler {
   }
 
   void on_event(const wire::Event& event) override;
-  void on_lost_slot() override { state_.log.add_lost(); }
+  void on_lost_slot() override;
 
   // Writes out what has gathered. Called every few milliseconds.
   void flush();
@@ -97,7 +99,12 @@ class ProcessTrace final : public wire::EventHandler {
   void add_blind_spot(std::string_view kind, std::string_view message, const GraphPlace& graph = {});
   void set_paused(bool paused);
   void dump(std::string_view why_untimed = "its time had not come when the log was dumped");
+  // The text of `kspy ctl where`.
+  std::string where() {
+    return locator().where(launch_.kernel && !launch_.is_graph_capture() ? &launch_ : nullptr);
+  }
 
+  Locator& locator() const { return *state_.locator; }
   const LaunchFilter& filter() const { return state_.filter; }
   const log::Sink& sink() const { return state_.log.sink(); }
   // True until every launch selected so far has returned, and has all that the options ask for.
@@ -126,6 +133,8 @@ class ProcessTrace final : public wire::EventHandler {
   void on_replay(const wire::Event& event);
   void replay(Graph& graph, const wire::GraphLaunchEvent& replay, std::int64_t time_us,
               const wire::Event& event);
+  void locate_replay(Graph* graph, const wire::GraphLaunchEvent& replayed, std::int64_t time_us,
+                     const wire::Event& event);
   void add_unseen_node(wire::NodeKind kind, const GraphPlace& place);
   void on_graph_node(wire::Bytes bytes);
   void on_graph(const wire::GraphEvent& event);

@@ -59,6 +59,7 @@ class Clients {
                             .records_operators = options.ops,
                             .records_tensors = options.tensors,
                             .records_times = options.time,
+                            .records_waits = options.locate,
                             .marks_progress = options.locate,
                             .scans_launches = false,
                             .instrumentation = options.instrumentation()};
@@ -248,7 +249,8 @@ class Clients {
 
   static bool is_steering(const wire::Hello& hello) {
     using enum wire::Purpose;
-    return hello.purpose == kPause || hello.purpose == kResume || hello.purpose == kDump;
+    return hello.purpose == kPause || hello.purpose == kResume || hello.purpose == kDump ||
+           hello.purpose == kWhere;
   }
 
   bool is_ours(pid_t pid) {
@@ -263,19 +265,33 @@ class Clients {
   void steer(int socket, const wire::Hello& hello) {
     // The answer fails if `kspy ctl` has given up, and has told its user that nothing was done.
     if (!is_ours(hello.pid) || !wire::send_hello(socket, hello)) return;
-    std::list<std::pair<std::shared_ptr<Session>, std::future<void>>> steps;
+    std::list<std::pair<std::shared_ptr<Session>, std::future<std::string>>> steps;
     std::unique_lock lock(mutex_);
-    if (hello.purpose != wire::Purpose::kDump) is_paused_ = hello.purpose == wire::Purpose::kPause;
-    for (const auto& session : live_) steps.emplace_back(session, session->steer(hello.purpose));
+    using enum wire::Purpose;
+    if (hello.purpose == kPause || hello.purpose == kResume) is_paused_ = hello.purpose == kPause;
+    const bool is_for_one =
+        hello.purpose == kWhere && std::ranges::count(live_, hello.pid, &Session::pid) > 0;
+    for (const auto& session : live_) {
+      if (!is_for_one || session->pid() == hello.pid)
+        steps.emplace_back(session, session->steer(hello.purpose));
+    }
     lock.unlock();
-    for (const auto& [session, step] : steps) {
+    std::string answer;
+    for (auto& [session, step] : steps) {
       std::uint64_t pulse = 0;
       while (step.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready) {
         if (wire::await_input(socket, 0)) return;
         if (has_moved(session->pulse(), pulse)) wire::send_hello(socket, {});
       }
+      try {
+        answer += step.get();
+      } catch (const std::future_error&) {
+        continue;  // The process has ended meanwhile.
+      }
     }
-    wire::send_hello(socket, hello);
+    wire::send_hello(socket,
+                     {.purpose = hello.purpose, .command_size = static_cast<std::uint32_t>(answer.size())});
+    wire::send_all(socket, std::as_bytes(std::span(answer)));
   }
 
   Job& job_;

@@ -1,4 +1,4 @@
-// `kspy ctl`: finds the collector of a process, and has it pause, resume or dump.
+// `kspy ctl`: finds the collector of a process, and has it pause, resume, dump or say where the GPU is.
 #include <csignal>
 #include <map>
 
@@ -12,6 +12,15 @@ constexpr std::int64_t kAnswerWithin = 2 * kSecond;
 
 enum class Answer : std::uint8_t { kNotItsProcess, kSilent, kObeyed };
 
+void print_answer(int socket, std::size_t size) {
+  std::string text(size, '\0');
+  if (!wire::receive_all(socket, std::as_writable_bytes(std::span(text))))
+    throw std::runtime_error("the collector ended in the middle of its answer");
+  if (text.empty()) say("no process of that trace is using CUDA");
+  write_out(text);
+  flush_out();
+}
+
 // A collector hangs up if the process is not its own. Otherwise it answers at once, sends kTrace for as long
 // as the work advances, and repeats the purpose when the process has obeyed.
 Answer ask(int socket, pid_t pid, wire::Purpose purpose) {
@@ -23,7 +32,9 @@ Answer ask(int socket, pid_t pid, wire::Purpose purpose) {
     const std::optional<wire::Hello> news = wire::receive_hello(socket, no_file);
     if (!news)
       throw std::runtime_error(fmt::format("the collector of process {} ended before it had obeyed", pid));
-    if (news->purpose == purpose) return Answer::kObeyed;
+    if (news->purpose != purpose) continue;
+    if (purpose == wire::Purpose::kWhere) print_answer(socket, news->command_size);
+    return Answer::kObeyed;
   }
   throw std::runtime_error(fmt::format(
       "the collector of process {} is stuck, or waits for the reader of its log. It will obey if it goes on",

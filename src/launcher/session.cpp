@@ -85,9 +85,9 @@ bool Session::is_gone() const {
          (pid_ > 0 && kill(pid_, 0) != 0 && errno == ESRCH);
 }
 
-std::future<void> Session::steer(wire::Purpose purpose) {
+std::future<std::string> Session::steer(wire::Purpose purpose) {
   Command command{purpose, ring_.head(), now_ns() + 100 * kMillisecond, {}};
-  std::future<void> done = command.done.get_future();
+  std::future<std::string> done = command.done.get_future();
   const std::lock_guard lock(mutex_);
   if (takes_commands_) commands_.push_back(std::move(command));
   has_news_ = true;
@@ -135,12 +135,15 @@ std::uint64_t Session::obey_commands(std::int64_t now) {
     Command command = std::move(commands_.front());
     commands_.pop_front();
     lock.unlock();
-    if (command.purpose == wire::Purpose::kDump) {
+    std::string answer;
+    if (command.purpose == wire::Purpose::kWhere) {
+      answer = trace_->where();
+    } else if (command.purpose == wire::Purpose::kDump) {
       trace_->dump();
     } else {
       trace_->set_paused(command.purpose == wire::Purpose::kPause);
     }
-    command.done.set_value();
+    command.done.set_value(std::move(answer));
     lock.lock();
   }
   return UINT64_MAX;
@@ -150,6 +153,8 @@ void Session::extend_mid_launch() { mid_launch_until_ = now_ns() + kMidLaunchLim
 
 // Writes what has gathered, and tells the main thread what --kill needs to know.
 void Session::flush_and_publish() {
+  // A process that is being torn down has no memory any more, long before it has gone.
+  trace_->locator().look([&] { return !is_gone() && !read_proc_file(pid_, "statm").starts_with("0 "); });
   trace_->flush();
   const collect::LaunchFilter& filter = trace_->filter();
   if (!options_.kill || !trace_->has_unfinished_launch()) {
@@ -175,7 +180,7 @@ void Session::sleep(std::int64_t idle_ns) {
     malloc_trim(0);
   }
   if (has_news_) return;
-  is_dozing_ = idle_ns > kDozeAfter && !ring_.has_unread();
+  is_dozing_ = idle_ns > kDozeAfter && !ring_.has_unread() && !trace_->locator().has_work();
   ring_.sleep(is_dozing_ ? 2 * kSecond : idle_ns < 100 * kMillisecond ? kMillisecond : 4 * kMillisecond);
   is_dozing_ = false;
 }

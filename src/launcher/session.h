@@ -52,7 +52,8 @@ class Session final : private collect::Channel {
   std::uint64_t pulse() const { return rounds_ + headway_.pieces + sink_activity(); }
 
   // Takes effect between the launches that have been made and those that have not.
-  std::future<void> steer(wire::Purpose purpose);
+  // The result is the text of kWhere.
+  std::future<std::string> steer(wire::Purpose purpose);
 
   // Makes run() return although the process lives.
   void stop(bool write_end);
@@ -67,7 +68,7 @@ class Session final : private collect::Channel {
     wire::Purpose purpose;
     std::uint64_t position;
     std::int64_t deadline;
-    std::promise<void> done;
+    std::promise<std::string> done;
   };
 
   void reply(std::uint32_t request, std::optional<wire::Bytes> answer) override {

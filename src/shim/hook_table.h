@@ -14,13 +14,15 @@
 //   Real          around the real call, which it makes itself with the arguments already bound
 //   the function  the same, but it passes the arguments on itself, as a launch does for speed
 //
+// Whatever the handler, a call that returns a kernel's error is reported (probes/faults.h).
+//
 // To follow one more call, add a KSPY_CALL row here and a decoder in src/collect/calls.cpp, as for cuMemMap.
 //
 // Rules for all code in this folder, which runs inside other people's jobs:
 //   - Call the real function exactly once, with the same arguments, and return its result. Only an
 //   instantiation that
 //     fails with kspy's probes in its graph is made again.
-//   - Leave errno and dlerror as they were. Keep no descriptor open. Only --time starts a thread.
+//   - Leave errno and dlerror as they were. Keep no descriptor open. Only --time and --locate start a thread.
 //   - A warm launch takes no lock, allocates nothing and makes no system call.
 //   - Never call CUDA or the loader while holding the ColdSection lock.
 //   - Never destroy global state: programs launch from destructors and from threads that outlive main.
@@ -116,13 +118,37 @@
   X(cuStreamDestroy_v2,                             4000, destroy_stream, CUstream) \
   X(cuCtxDestroy,                                   2000, destroy_context) \
   X(cuCtxDestroy_v2,                                4000, destroy_context) \
-  X(cuCtxDetach,                                    2000, end_context, void*) \
-  X(cuGreenCtxDestroy,                             12040, end_context, void*) \
+  X(cuCtxDetach,                                    2000, end_unknown_context, void*) \
+  X(cuGreenCtxDestroy,                             12040, end_unknown_context, void*) \
   X(cuDevicePrimaryCtxRetain,                       7000, retain_primary_context) \
   X(cuDevicePrimaryCtxRelease,                      7000, release_primary_context) \
   X(cuDevicePrimaryCtxRelease_v2,                  11000, release_primary_context) \
   X(cuDevicePrimaryCtxReset,                        7000, reset_primary_context) \
   X(cuDevicePrimaryCtxReset_v2,                    11000, reset_primary_context) \
+  \
+  X(cuCtxSynchronize,                               2000, synchronize_current_context) \
+  X(cuCtxSynchronize_v2,                           13000, synchronize<Awaited::kContext>) \
+  KSPY_TWINS(X, cuStreamSynchronize, ,              2000, synchronize<Awaited::kStream>) \
+  X(cuEventSynchronize,                             2000, synchronize<Awaited::kEvent>) \
+  KSPY_TWINS(X, cuStreamQuery, ,                    2000, query, void*) \
+  X(cuEventQuery,                                   2000, query, void*) \
+  \
+  KSPY_TWINS(X, cuStreamWaitEvent, ,                3020, hold_up_stream, void*, void*, unsigned) \
+  X(cuCtxWaitEvent,                                12050, hold_up_stream, void*, void*) \
+  X(cuGreenCtxWaitEvent,                           12040, hold_up_stream, void*, void*) \
+  KSPY_TWINS(X, cuStreamWaitValue32, ,              8000, hold_up_stream, void*, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWaitValue32, _v2,          11070, hold_up_stream, void*, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWaitValue64, ,              9000, hold_up_stream, void*, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWaitValue64, _v2,          11070, hold_up_stream, void*, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamBatchMemOp, ,               8000, hold_up_stream, void*, unsigned, void*, unsigned) \
+  KSPY_TWINS(X, cuStreamBatchMemOp, _v2,           11070, hold_up_stream, void*, unsigned, void*, unsigned) \
+  KSPY_TWINS(X, cuLaunchHostFunc, ,                10000, hold_up_stream, void*, void*, void*) \
+  KSPY_TWINS(X, cuLaunchHostFunc, _v2,             13010, hold_up_stream, void*, void*, void*, unsigned) \
+  KSPY_TWINS(X, cuStreamAddCallback, ,              5000, hold_up_stream, void*, void*, void*, unsigned) \
+  KSPY_TWINS(X, cuWaitExternalSemaphoresAsync, ,   10000, hold_up_stream, void*, void*, unsigned, void*) \
+  KSPY_TWINS(X, cuSignalExternalSemaphoresAsync, , 10000, hold_up_stream, void*, void*, unsigned, void*) \
+  KSPY_TWINS(X, cuMemPrefetchAsync, ,               8000, hold_up_stream, Word, Word, int, void*) \
+  KSPY_TWINS(X, cuMemPrefetchAsync, _v2,           12020, hold_up_stream, Word, Word, Word, unsigned, void*) \
   \
   KSPY_TWINS(X, cuStreamBeginCapture, ,            10000, begin_capture, CUstream) \
   KSPY_TWINS(X, cuStreamBeginCapture, _v2,         10010, begin_capture, CUstream, int) \

@@ -88,6 +88,7 @@ struct RealOf {
   FunctionRef<Result> call;
   const void* address;
   DefaultStream null_means;
+  const char* symbol;
 
   Result operator()() const { return call(); }
 };

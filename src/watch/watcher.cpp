@@ -144,7 +144,6 @@ class Watcher final : public collect::Observer {
     }
     collect::Findings findings;
     tell(&Part::finish, findings);
-    if (!fault_.empty()) findings.messages.push_back(fault_);
     return findings;
   }
 
@@ -155,11 +154,13 @@ class Watcher final : public collect::Observer {
 
   bool has_log() const { return trace_.log.sink().state() == log::SinkState::kOpen; }
 
-  void note_fault(Launch& launch, std::int32_t status, const std::string& what) {
+  // `suspects` are the launches of the call that has failed, if it can be blamed.
+  void note_fault(Launch& launch, std::int32_t status, std::span<const Launch> suspects = {}) {
     if (!fault_.empty() || !is_fault(status)) return;
-    fault_ = fmt::format("{} {} {}. {}", name_in_process(launch, trace_.process.pid), what,
-                         collect::status_name(launch.event.call.api, static_cast<std::uint16_t>(status)),
-                         trace_.cite(launch));
+    const auto error = static_cast<std::uint16_t>(status);
+    fault_ = "the GPU has failed with " + collect::status_name(launch.event.call.api, error);
+    if (launch.is_selected) launch.observe().is_cited = true;
+    trace_.locator->on_watched_fault(error, launch.event.call.api, suspects);
   }
 
   void miss(WatchedCall& call, const std::string& reason) {
@@ -196,14 +197,14 @@ class Watcher final : public collect::Observer {
     const std::int32_t status = call.event.status;
     if (call.event.moment == Moment::kReadyBefore) {
       miss(call, "before it, " + describe_failure(status));
-      note_fault(call.launches.front(), status, "came after work that kspy did not watch had failed with");
+      note_fault(call.launches.front(), status);
     } else if (is_fault(status)) {
       // The wait reports the fault, or under CUDA_LAUNCH_BLOCKING the call itself.
       for (Launch& launch : call.launches) {
         launch.observe().fault = launch.is_in_graph() ? "graph" : "kernel";
         launch.observe().fault_status = static_cast<std::uint16_t>(status);
       }
-      note_fault(call.launches.front(), status, "failed with");
+      note_fault(call.launches.front(), status, call.launches);
       tell(&Part::miss, call, fault_);
     } else if (call.event.moment == Moment::kReadyAfter) {
       miss(call, describe_failure(status));
@@ -229,7 +230,7 @@ class Watcher final : public collect::Observer {
       return Action::kFollow;
     }
     if (call.launches.empty()) return Action::kProceed;
-    note_fault(call.launches.back(), event.status, "or work before it, failed with");
+    note_fault(call.launches.back(), event.status);
     if (event.status == 0) tell(&Part::after_gemm, call, device);
     return Action::kProceed;
   }
@@ -246,7 +247,7 @@ class Watcher final : public collect::Observer {
   const collect::TraceOptions& options_;
   std::vector<std::unique_ptr<Part>> parts_;
   std::unordered_map<std::uint32_t, WatchedGemm> gemms_;  // By thread.
-  std::string fault_;                                     // The message about the first.
+  std::string fault_;                                     // Why data is missing after the first.
 };
 
 }  // namespace

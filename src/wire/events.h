@@ -55,6 +55,11 @@ enum class EventKind : std::uint8_t {
   kXlaNode,       // XlaNodeEvent
   kWorkspace,     // WorkspaceEvent
   kLimits,        // LimitsEvent
+  kWait,          // WaitEvent. This and the next four are in waits.h.
+  kWaitEnd,       // WaitEndEvent
+  kFault,         // FaultEvent
+  kStream,        // StreamEvent
+  kClosing,       // ClosingEvent
   kEnd,           // No event has this kind. It stays last, so that SlotWord can check that every kind fits.
 };
 

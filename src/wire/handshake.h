@@ -23,13 +23,13 @@ constexpr int kListenerFd = 3;
 // A hash of every file in src/wire, so that two builds which could misread each other never connect.
 std::uint32_t this_protocol();
 
-enum class Purpose : std::uint32_t { kTrace, kPause, kResume, kDump, kMakeRing, kUntraced };
+enum class Purpose : std::uint32_t { kTrace, kPause, kResume, kDump, kMakeRing, kUntraced, kWhere };
 
 struct Hello {
   std::uint32_t protocol = this_protocol();
   Purpose purpose = Purpose::kTrace;
   pid_t pid = 0;                   // The sender's own view of itself, or the process to steer.
-  std::uint32_t command_size = 0;  // For kUntraced, the errno that says why.
+  std::uint32_t command_size = 0;  // For kUntraced, the errno that says why. For kWhere, the answer's size.
   std::uint32_t environment_size = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "base/system.h"
 #include "wire/scan.h"
 
 namespace kspy::wire {
@@ -21,6 +22,10 @@ constexpr std::uint64_t mark_of(std::uint64_t position, Progress progress) {
   return position | static_cast<std::uint8_t>(progress);
 }
 
+constexpr bool is_free_mark(std::uint64_t mark) {
+  return mark == 0 || (mark & kProgressBits) == static_cast<std::uint8_t>(Progress::kEnded);
+}
+
 // Of all executable graphs together. Each takes whole groups.
 constexpr std::uint32_t kMaxProbedKernels = 1U << 18;
 constexpr std::uint32_t kKernelsInGroup = 16;
@@ -36,8 +41,15 @@ struct PinnedArea {
   };
   std::array<NodeMarks, kMaxProbedKernels> node_marks;
 
+  std::atomic<std::uint32_t> questions;  // Futex: wakes the thread of shim/probes/faults.h.
+
   // The collector shares it out among ScanJobs.
   alignas(4096) std::array<std::byte, std::size_t{8} << 20> scans;
+
+  void ask_for_faults() {
+    ++questions;
+    futex_wake(questions);
+  }
 
   std::atomic<std::uint64_t>& mark_at(std::uint64_t position) {
     return launch_marks[position / 64 % launch_marks.size()];

@@ -144,6 +144,7 @@ struct CollectorPage {
   bool records_operators;
   bool records_tensors;
   bool records_times;
+  bool records_waits;
   bool marks_progress;
   bool scans_launches;
   Instrumentation instrumentation;

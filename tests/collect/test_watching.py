@@ -120,14 +120,14 @@ def test_a_fault_amid_a_thousand_good_launches(driver):
     assert (culprit["seq"], culprit["status"]) == (500, "CUDA_ERROR_ILLEGAL_ADDRESS")
     assert culprit["args"][1]["value"] == "0xdead000"
     assert {launch["status"] for launch in run.launches[:500]} == {"ok"} and len(run.launches) == 1001
-    assert "launch 500" in run.messages[-1] and "divide, failed with CUDA_ERROR_ILLEGAL" in run.messages[-1]
+    assert "launch 500, divide" in run.messages[-1] and "CUDA_ERROR_ILLEGAL" in run.messages[-1]
 
 
 @pytest.mark.gpu
 def test_a_fault_that_a_blocking_launch_reports(tracer):
     tracer.env["CUDA_LAUNCH_BLOCKING"] = "1"
     run = watch(tracer, "launch(divide, allocate(16), c_void_p(0xDEAD000), 4, floats(1))", {"sync": True})
-    assert run.launches[0]["fault"] == "kernel" and "divide, failed with" in run.messages[-1]
+    assert run.launches[0]["fault"] == "kernel" and "fault in launch 0, divide" in run.messages[-1]
 
 
 def test_a_folder_that_has_gone(mock):

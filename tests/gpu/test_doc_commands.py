@@ -81,8 +81,8 @@ def matrices(page):
 
 def faults(page):
     provide(page, "train.py", "docs/use_after_free.py")
-    page.run("--sync", r"^kspy: .*fill<float>.*cudaErrorIllegalAddress.*\n\Z", status=1)
-    page.run(".fault", '"fault": "kernel"', '"status": "cudaErrorIllegalAddress"')
+    page.run("--locate", r"^kspy: .*fault in launch.*fill<float>.*train.py:13", status=1)
+    page.run("kspy check fault", "illegal memory access", "had been freed", status=1)
     page.write("train.py", "import torch\nprint((torch.arange(1024.0).cuda() - 3).sqrt().exp().sum())")
     page.run("--check-finite", r"^kspy: .*sqrt.*NaN")
     page.run(".clean_inputs", '"label": "sqrt', '"wrote_nonfinite": 3\\b')

@@ -76,6 +76,7 @@ else()
   kspy_nvcc(programs/callers_static callers.cu -g ${any_gpu})
   kspy_nvcc(programs/runtime_graphs runtime_graphs.cu -arch=native -rdc=true -lcudadevrt)
   kspy_nvcc(programs/launch_storm ../gpu/workloads/launch_storm.cu -O2 -arch=native)
+  kspy_nvcc(programs/lost_lock ../gpu/workloads/lost_lock.cu -g -arch=native)
   kspy_nvcc(programs/storms ../bench/storms.cu -O2 -arch=native)
   add_library(tracing_switch SHARED ../bench/tracing_switch.cpp)
 

@@ -21,6 +21,7 @@ WORKLOADS = {
 
 # Those that only some tests run.
 NEEDS = WORKLOADS | {
+    "torch_faults.py": "triton",
     "torch_infer.py": "transformers",
     "torch_llama.py": "transformers",
     "torch_models.py": "transformers",

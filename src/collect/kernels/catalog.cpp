@@ -193,7 +193,8 @@ std::optional<record::LayoutCheck> KernelCatalog::define(wire::Bytes bytes, Chan
   if (triton)
     kernel->constants =
         triton->constants(options_.arguments == ArgumentDetail::kFull ? SIZE_MAX : kShortList);
-  if (kernel->layout_error.empty() && kernel->is_selected) describe(*kernel, triton);
+  // --locate names a launch that the filters leave out, with its arguments.
+  if (kernel->layout_error.empty() && (kernel->is_selected || options_.locate)) describe(*kernel, triton);
   kernels_[event.id] = kernel;
 
   if (!options_.check_layouts || event.source != wire::LayoutSource::kDriver) return std::nullopt;

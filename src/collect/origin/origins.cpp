@@ -165,6 +165,13 @@ Origin OriginTable::with_hlo(Origin origin, const std::shared_ptr<const HloOpera
   return origin;
 }
 
+void OriginTable::take_replay(Origin& origin, const Origin& replay,
+                              const std::shared_ptr<const HloOperation>& added_by) {
+  origin.ranges = replay.ranges;
+  if (!origin.stack) origin.stack = replay.stack;
+  if (replay.hlo) origin = with_hlo(replay, origin.hlo ? origin.hlo : added_by);
+}
+
 void OriginTable::follow_backward(const wire::OriginEvent& event, const Thread& thread) {
   // A pass that throws is never seen to end.
   constexpr std::size_t kMaxNested = 16;

@@ -62,6 +62,9 @@ class OriginTable {
   // Completes the origin of a thread that is in one of XLA's modules. For a graph's kernel, `of_node` is the
   // operation that made its node, if that is known.
   Origin with_hlo(Origin origin, const std::shared_ptr<const HloOperation>& of_node = nullptr);
+  // A graph's kernel runs within the ranges of the replay, but the code that captured it explains it.
+  // `added_by` is that of its node, or of the child graph that it is in.
+  void take_replay(Origin& origin, const Origin& replay, const std::shared_ptr<const HloOperation>& added_by);
 
   bool has_seen_operators() const { return has_seen_operators_; }
   // The first few, to help a user whose --range matches none.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "record/progress.h"
 #include "record/writer.h"
 
 namespace kspy::collect {
@@ -29,6 +30,7 @@ void LineFacts::describe(const record::Record& record) {
   if_dropped = {.lines = 1, .launches = call != nullptr ? 1U : 0U, .time_us = record.time_us.value_or(0)};
   if (call == nullptr) call = record.as<record::GraphNode>();
   if (call == nullptr) call = record.as<record::Pending>();
+  if (call == nullptr) call = record.as<record::Unended>();
   if (call != nullptr) {
     kernel_id = call->kernel_id.value_or(0);
     stack_id = call->stack_id.value_or(0);

@@ -48,6 +48,11 @@ class ProcessLog {
   }
   // Writes a `pending` record, which --last does not hold back.
   void add_pending(Launch launch);
+  // Writes what a check needs at once, ahead of all that is held. A full log keeps it if `is_cited`.
+  void add_fact(const record::Record& record, bool is_cited) {
+    checks_.take_promptly(record);
+    write(record).is_cited = is_cited;
+  }
   // Writes a `gap` record here, and makes the log incomplete. `reason` is one of the schema's words.
   void add_gap(std::uint64_t lost, std::string_view reason);
   // A ring slot could not be read. Neighbouring ones share a `gap`.

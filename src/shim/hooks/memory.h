@@ -1,6 +1,7 @@
 // Hooks on the calls that give and take back memory that a kernel can reach.
 #pragma once
 
+#include "shim/hooks/waits.h"
 #include "shim/loader/objects.h"
 #include "shim/origin/origin.h"
 #include "shim/state/driver.h"
@@ -32,6 +33,7 @@ inline void allocate_pitched(Succeeded call, const std::uint64_t* address, const
 }
 
 inline void allocate_async(Succeeded call, const std::uint64_t* address, std::size_t size, CUstream stream) {
+  note_other_work();
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   driver().capture_status(explicit_stream(stream, call.null_means), &capture);
   report_memory({*address, size,
@@ -48,7 +50,8 @@ inline CUresult give_back(Real real, const wire::MemoryEvent& event) {
   Turn turn(active_ring());
   report_memory(event);
   turn.end();
-  const CUresult result = real();
+  const CUresult result = wait_in(real, Awaited::kFree, event.address, real);
+  note_other_work();
   if (result != CUDA_SUCCESS) report_memory({event.address, event.size, wire::MemoryChange::kFreeRefused});
   return result;
 }

@@ -6,6 +6,8 @@
 
 #include "shim/hook_table.h"
 #include "shim/hooks/memory.h"
+#include "shim/probes/context.h"
+#include "shim/probes/faults.h"
 #include "shim/python/triton.h"
 #include "shim/state/kernels.h"
 #include "shim/timing/timing.h"
@@ -124,28 +126,37 @@ inline void unload(Before, void* module) {
 
 inline void destroy_stream(Before) { forget_streams(); }
 
-inline void end_context(Before) {
+inline void forget_handles() {
   forget_driver_kernels();
   forget_streams();
 }
 
+inline void end_unknown_context(Before) {
+  const ContextEnding ending(false);
+  forget_handles();
+  forget_faults(nullptr);
+}
+
 // A context takes its modules and memory with it. After a call that succeeded, `ended` names the context that
 // has ended, if one has.
-inline CUresult remove_context(Real real, FunctionRef<std::optional<CUcontext>> ended) {
+inline CUresult remove_context(Real real, bool is_certain, FunctionRef<std::optional<CUcontext>> ended) {
+  const ContextEnding ending(is_certain);
   const Turn turn(active_ring());
   const std::uint64_t modules_before = modules_loaded(ColdSection());
-  end_context({});
+  forget_handles();
   const auto result = static_cast<CUresult>(turn.blocking(real));
   if (const std::optional<CUcontext> context = result == CUDA_SUCCESS ? ended() : std::nullopt) {
     remove_modules_of(ColdSection(), *context, modules_before);
     forget_watched_context(*context);
+    forget_probe_context(*context);
+    forget_faults(*context);
     report_memory({0, 0, wire::MemoryChange::kContextGone, number_of(*context)});
   }
   return result;
 }
 
 inline CUresult destroy_context(Real real, CUcontext context) {
-  return remove_context(real, [&] { return context; });
+  return remove_context(real, true, [&] { return context; });
 }
 
 using PrimaryContexts = std::map<CUdevice, CUcontext>;
@@ -155,12 +166,12 @@ inline void retain_primary_context(CUresult result, CUcontext* context, CUdevice
 }
 
 inline CUresult reset_primary_context(Real real, CUdevice device) {
-  return remove_context(real, [&] { return ColdSection().state<PrimaryContexts>()[device]; });
+  return remove_context(real, true, [&] { return ColdSection().state<PrimaryContexts>()[device]; });
 }
 
 // Only the release by its last user ends a primary context.
 inline CUresult release_primary_context(Real real, CUdevice device) {
-  return remove_context(real, [&] {
+  return remove_context(real, false, [&] {
     CUcontext context = ColdSection().state<PrimaryContexts>()[device];
     unsigned flags = 0;
     int is_active = 1;

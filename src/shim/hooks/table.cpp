@@ -5,7 +5,9 @@
 #include "shim/hooks/graphs.h"
 #include "shim/hooks/modules.h"
 #include "shim/hooks/nvrtc.h"
+#include "shim/hooks/waits.h"
 #include "shim/loader/forwarding.h"
+#include "shim/probes/faults.h"
 
 namespace kspy::shim {
 namespace {
@@ -59,15 +61,29 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
   static constexpr bool kIsGuarded = is_guarded(kHooks[Index].symbol);
   static constexpr bool kLoadsImage = kHooks[Index].symbol.find("Load") != std::string_view::npos;
   static constexpr DefaultStream kNullMeans = kHooks[Index].is_per_thread() ? kPerThread : kLegacy;
+  static constexpr bool kCanReturnFault =
+      kHooks[Index].is_in_driver() || kHooks[Index].symbol.find("cudaLaunch") != std::string_view::npos;
+  static constexpr const char* kSymbol = kHooks[Index].symbol.data();
 
   [[gnu::noinline]] static Result call(Named... named, Rest... rest, void* real) {
+    if constexpr (kCanReturnFault) {
+      const Result result = handle(named..., rest..., real);
+      if (result != Result() && wire::is_fault(result)) [[unlikely]]
+        report_fault(kSymbol, result);
+      return result;
+    } else {
+      return handle(named..., rest..., real);
+    }
+  }
+
+  [[gnu::always_inline]] static Result handle(Named... named, Rest... rest, void* real) {
     const auto function = reinterpret_cast<Function>(real);
     if (kIsGuarded && hook_in_progress == &kHooks[Index]) return function(named..., rest...);
     [[maybe_unused]] const std::conditional_t<kIsGuarded, HookInProgress, Hook> guard(kHooks[Index]);
     if constexpr (std::is_same_v<First, Function>) {
       return Handler(function, named...);
     } else if constexpr (std::is_same_v<First, RealOf<Result>>) {
-      return Handler({[&] { return function(named..., rest...); }, real, kNullMeans}, named...);
+      return Handler({[&] { return function(named..., rest...); }, real, kNullMeans, kSymbol}, named...);
     } else {
       if constexpr (std::is_same_v<First, Before>) Handler({}, named...);
       const CUresult result = function(named..., rest...);

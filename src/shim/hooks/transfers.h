@@ -1,6 +1,7 @@
 // Hooks on copies and memsets. They only pass the call on, unless the collector records transfers.
 #pragma once
 
+#include "shim/hooks/waits.h"
 #include "shim/link/connection.h"
 #include "shim/state/driver.h"
 #include "shim/watch/watch.h"
@@ -153,10 +154,11 @@ inline void report_transfer(wire::RingWriter& ring, const std::optional<wire::Tr
   ring.send_small(wire::EventKind::kTransfer, wire::TransferEvent{call, *transfer});
 }
 
-// `describe` takes an index below `count`.
-[[gnu::noinline]] inline CUresult trace_transfers(
-    Real real, CUstream stream, std::size_t count,
-    FunctionRef<std::optional<wire::Transfer>, std::size_t> describe) {
+// It takes an index below the count of transfers.
+using DescribeTransfer = FunctionRef<std::optional<wire::Transfer>, std::size_t>;
+
+inline CUresult record_transfers(const Real& real, CUstream stream, std::size_t count,
+                                 DescribeTransfer describe) {
   wire::RingWriter* ring = this_thread.in_driver ? nullptr : active_ring();
   if (ring == nullptr || !ring->collector().records_transfers) return real();
   stream = explicit_stream(stream, real.null_means);
@@ -170,6 +172,14 @@ inline void report_transfer(wire::RingWriter& ring, const std::optional<wire::Tr
   const CUresult result =
       ring->collector().takes_turns ? watch(*ring, wire::kWatchedTransfer, stream, {}, reported) : reported();
   this_thread.in_driver = false;
+  return result;
+}
+
+[[gnu::noinline]] inline CUresult trace_transfers(Real real, CUstream stream, std::size_t count,
+                                                  DescribeTransfer describe) {
+  const CUresult result = wait_in(real, Awaited::kTransfer, number_of(stream),
+                                  [&] { return record_transfers(real, stream, count, describe); });
+  note_other_work();
   return result;
 }
 
@@ -199,7 +209,14 @@ CUresult copy_3d_batch(Real real, std::size_t count, const BatchCopy3d* copies, 
                          [&](std::size_t index) { return copy_operands(&copies[index], 0); });
 }
 
-inline void decompress_batch(Succeeded) { report_untraced_copies("cuMemBatchDecompressAsync"); }
-inline void copy_over_fabric(Succeeded) { report_untraced_copies("cuFabricCpyBatchAsync"); }
+inline void decompress_batch(Succeeded) {
+  note_other_work();
+  report_untraced_copies("cuMemBatchDecompressAsync");
+}
+
+inline void copy_over_fabric(Succeeded) {
+  note_other_work();
+  report_untraced_copies("cuFabricCpyBatchAsync");
+}
 
 }  // namespace kspy::shim

@@ -5,6 +5,8 @@
 #include <map>
 
 #include "shim/link/connection.h"
+#include "shim/probes/faults.h"
+#include "wire/waits.h"
 
 namespace kspy::shim {
 namespace {
@@ -88,14 +90,15 @@ bool prepare(const wire::RingWriter& ring, ProbeContext& made) {
   made.scan_memory = made.cells + kCellsBytes;
   made.scan_blocks = count_multiprocessors() * wire::kScanBlocksInSm;
   // On a stream of its own, because the legacy one would break another thread's graph capture.
+  CUstream stream = nullptr;
   steps.take("clear memory on the GPU", [&] {
-    CUstream stream = nullptr;
     CUresult status = driver().create_stream(&stream, CU_STREAM_NON_BLOCKING);
     if (status == CUDA_SUCCESS) status = driver().fill(made.cells, 0, kCellsBytes, stream);
     return status == CUDA_SUCCESS ? driver().synchronize_stream(stream) : status;
   });
   if (ring.collector().marks_progress)
     steps.take("load its kernel", [&] { return load_kernels(kMarkPtx, {{&made.mark, "kspy_mark"}}); });
+  if (ring.collector().marks_progress && steps.have_succeeded()) look_for_faults(made.context, stream);
   if (!scans) return steps.have_succeeded();
   steps.take("load its kernels", [&] {
     return load_kernels(kScanPtx, {{&made.begin_scans, "kspy_begin_scans"},
@@ -112,14 +115,20 @@ struct PreparedContext {
   ProbeContext probes;
 };
 
-// By the context's id, since another can get its handle. Entries stay, because threads and graphs point to
-// them.
-using PreparedContexts = std::map<unsigned long long, PreparedContext>;
+// By the context's handle and id, since one that ends unseen can leave its handle to another. No entry is
+// freed, because threads and graphs point to them.
+using PreparedContexts = std::map<std::pair<CUcontext, unsigned long long>, PreparedContext*>;
+
+PreparedContext& entry_of(const ColdSection& cold, CUcontext context, unsigned long long id) {
+  PreparedContext*& entry = cold.state<PreparedContexts>()[{context, id}];
+  if (entry == nullptr) entry = new PreparedContext();
+  return *entry;
+}
 
 const ProbeContext* find_or_prepare(const wire::RingWriter& ring, CUcontext context) {
   unsigned long long id = 0;
   if (context == nullptr || driver().context_id(context, &id) != CUDA_SUCCESS) return nullptr;
-  PreparedContext& entry = ColdSection().state<PreparedContexts>()[id];
+  PreparedContext& entry = entry_of(ColdSection(), context, id);
   if (auto untouched = PreparedContext::kUntouched;
       entry.state.compare_exchange_strong(untouched, PreparedContext::kPreparing)) {
     const DeferCancellation defer;
@@ -155,8 +164,15 @@ const ProbeContext* probe_context_of(const wire::RingWriter& ring, std::uint64_t
     CUcontext context = nullptr;
     if (driver().stream_context(stream, &context) != CUDA_SUCCESS) return nullptr;
     known = {call.stream, find_or_prepare(ring, context)};
+    if (wire::RingWriter* writer = ring.collector().marks_progress ? connected_ring() : nullptr)
+      writer->send_small(wire::EventKind::kStream, wire::StreamEvent{call.stream, number_of(context)});
   }
   return known.probes;
+}
+
+void forget_probe_context(CUcontext context) {
+  std::erase_if(ColdSection().state<PreparedContexts>(),
+                [&](const auto& each) { return each.first.first == context; });
 }
 
 void report_probe_failure(std::string_view step, CUresult status) {

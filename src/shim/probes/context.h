@@ -35,6 +35,9 @@ const ProbeContext* current_probe_context(const wire::RingWriter& ring);
 // Also null if the stream of the launch at that position is capturing a graph, or is none.
 const ProbeContext* probe_context_of(const wire::RingWriter& ring, std::uint64_t position, CUstream stream);
 
+// Call when a context has ended, and has taken kspy's memory and kernels with it.
+void forget_probe_context(CUcontext context);
+
 // Says once that some launches go without their marks or scans, unless the status is the program's own fault.
 [[gnu::cold]] void report_probe_failure(std::string_view step, CUresult status);
 

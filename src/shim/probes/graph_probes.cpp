@@ -1,8 +1,7 @@
 #include "shim/probes/graph_probes.h"
 
-#include <map>
-
 #include "shim/link/connection.h"
+#include "shim/probes/node_marks.h"
 
 namespace kspy::shim {
 
@@ -27,30 +26,6 @@ ProbedGraph* find_probed(CUgraphExec executable) {
   ProbedGraph* graph = executable != nullptr ? probed_graphs.find(executable) : nullptr;
   return graph != nullptr && graph->probes != nullptr ? graph : nullptr;
 }
-
-// Shares out the node marks. It goes round, because a graph that is destroyed may still be running.
-class NodeMarkGroups {
- public:
-  std::optional<std::uint32_t> take(std::uint32_t kernels) {
-    const std::uint32_t size =
-        (kernels + wire::kKernelsInGroup - 1) / wire::kKernelsInGroup * wire::kKernelsInGroup;
-    for (std::uint32_t start : {next_, 0U}) {
-      for (auto taken = end_by_start_.lower_bound(start);
-           taken != end_by_start_.end() && taken->first < start + size; ++taken)
-        start = taken->second;
-      if (size > wire::kMaxProbedKernels - start) continue;
-      next_ = end_by_start_[start] = start + size;
-      return start;
-    }
-    return std::nullopt;
-  }
-
-  void release(std::uint32_t start) { end_by_start_.erase(start); }
-
- private:
-  std::map<std::uint32_t, std::uint32_t> end_by_start_;
-  std::uint32_t next_ = 0;
-};
 
 // Counts the kernels. Nothing if the driver would refuse to remove a probe again, or might.
 std::optional<std::uint32_t> count_if_changeable(CUgraph graph) {
@@ -219,8 +194,7 @@ void drop(CUgraphExec executable) {
 Probing try_with_probes(const ProbeContext& context, FunctionRef<CUresult> real,
                         const CUgraphExec* executable, CUgraph graph, std::uint32_t kernels,
                         Instantiation& made) {
-  const std::optional<std::uint32_t> first_mark =
-      ColdSection().state<NodeMarkGroups>().take(std::max(kernels, 1U));
+  const std::optional<std::uint32_t> first_mark = ColdSection().state<NodeMarkGroups>().take(kernels);
   if (!first_mark) return Probing::kNoRoom;
   const Probes probes(context, *first_mark, 0, graph);
   if (probes.status() != CUDA_SUCCESS || real() != CUDA_SUCCESS) {

@@ -17,10 +17,6 @@ bool follows_own_launch(const wire::Call& call) {
          latest_lane.exchange(lane, std::memory_order_relaxed) == lane;
 }
 
-bool is_free(std::uint64_t mark) {
-  return mark == 0 || (mark & wire::kProgressBits) == static_cast<std::uint8_t>(Progress::kEnded);
-}
-
 }  // namespace
 
 void note_other_work() { latest_lane.store(0, std::memory_order_relaxed); }
@@ -28,7 +24,8 @@ void note_other_work() { latest_lane.store(0, std::memory_order_relaxed); }
 CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
                      FunctionRef<CUresult> real) {
   const ProbeContext* probes = probe_context_of(ring, position, stream);
-  if (probes == nullptr || !is_free(ring.pinned()->mark_at(position).load(std::memory_order_relaxed))) {
+  if (probes == nullptr ||
+      !wire::is_free_mark(ring.pinned()->mark_at(position).load(std::memory_order_relaxed))) {
     note_other_work();
     return real();
   }

@@ -25,6 +25,18 @@ void (*during_launch)();
 std::atomic<Result> next_refusal;
 thread_local const char* last_entry = "";
 
+Result result_of_launch(Stream* stream) {
+  static const bool launches_block = std::getenv("CUDA_LAUNCH_BLOCKING") != nullptr;
+  return launches_block && stream_of(stream).capture == nullptr ? synchronize(&stream_of(stream)) : 0;
+}
+
+// A tracer that waits can break a capture or hang a collective.
+Result synchronize_for_program(const char* name, const Stream* stream) {
+  const bool is_traced = std::getenv("KSPY_COLLECTOR") != nullptr || std::getenv("LD_PRELOAD") != nullptr;
+  if (is_traced && std::getenv("MOCK_PROGRAM_SYNCHRONIZES") == nullptr) forbidden(name);
+  return synchronize(stream);
+}
+
 Result launch(const char* entry, Stream* stream, const KernelNodeParams& call) {
   last_entry = entry;
   tool.on_call();
@@ -32,12 +44,14 @@ Result launch(const char* entry, Stream* stream, const KernelNodeParams& call) {
   if (next_refusal != 0) return next_refusal.exchange(0);
   const bool lacks_params = call.params == nullptr && call.extra == nullptr && !call.function->params.empty();
   if (call.grid.x == 0 || call.block.x > 1024 || lacks_params) return kInvalidValue;
+  if (const Result fault = known_fault()) return fault;
   stream_of(stream).is_apart = false;
   if (during_launch != nullptr && !call.function->name.starts_with("kspy_")) during_launch();
-  stream_of(stream).capture != nullptr ? capture_launch(stream_of(stream), call) : run_kernel(call);
+  stream_of(stream).capture != nullptr ? capture_launch(stream_of(stream), call)
+                                       : queue_kernel(stream_of(stream), call);
   if (stream_of(stream).capture == nullptr)
     tool.on_kernel({call.function->name.c_str(), call.grid.x, call.block.x, nullptr});
-  return 0;
+  return result_of_launch(stream);
 }
 
 Result launch_of_the_future() {
@@ -99,7 +113,7 @@ Result cuOccupancyMaxPotentialClusterSize(int* blocks, Function* function, const
   constexpr int kNonPortable = 14;
   return *blocks = function->attributes[kNonPortable] != 0 ? 16 : 8, 0;
 }
-Result cuDevicePrimaryCtxReset_v2(int) { return is_context_active = false, 0; }
+Result cuDevicePrimaryCtxReset_v2(int) { return reset_streams(), is_context_active = false, 0; }
 Result cuDevicePrimaryCtxRelease_v2(int) { return is_context_active = --context_users > 0, 0; }
 Result cuDevicePrimaryCtxGetState(int, unsigned*, int* active) {
   return *active = is_context_active ? 1 : 0, 0;
@@ -117,14 +131,12 @@ Result cuGetExportTable(const void** table, const void*) {
   return *table = reinterpret_cast<void*>(&launch_of_the_future), 0;
 }
 
-// A tracer that calls any of these can break a capture or hang a collective.
-Result cuCtxSynchronize() { forbidden(__func__); }
+Result cuCtxSynchronize() { return synchronize_for_program(__func__, nullptr); }
+Result cuCtxSynchronize_v2() { return synchronize_for_program(__func__, nullptr); }
 Result cuStreamSynchronize(Stream* stream) {
-  if (stream_of(stream).is_apart) return kernel_fault;
-  const bool is_traced = std::getenv("KSPY_COLLECTOR") != nullptr || std::getenv("LD_PRELOAD") != nullptr;
-  if (is_traced && std::getenv("MOCK_PROGRAM_SYNCHRONIZES") == nullptr) forbidden(__func__);
-  return kernel_fault;
+  return stream_of(stream).is_apart ? kernel_fault : synchronize_for_program(__func__, &stream_of(stream));
 }
+Result cuStreamSynchronize_ptsz(Stream* stream) { return cuStreamSynchronize(stream); }
 
 Result cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "mock GPU"), 0; }
 Result cuGetErrorName(Result, const char** name) { return *name = "an error of the mock", 0; }
@@ -177,8 +189,8 @@ Result cuStreamGetId(Stream* stream, std::uint64_t* id) {
     if (during_launch != nullptr) during_launch();                                                        \
     tool.on_call();                                                                                       \
     if (next_refusal != 0) return next_refusal.exchange(0);                                               \
-    if (executable != nullptr) run_graph(*executable);                                                    \
-    return executable != nullptr ? 0 : kInvalidValue;                                                     \
+    if (executable != nullptr) queue_graph(stream_of(stream), *executable);                               \
+    return executable != nullptr ? result_of_launch(stream) : kInvalidValue;                              \
   }
 DEFINE_LAUNCHES()
 DEFINE_LAUNCHES(_ptsz)

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
-#include <set>
+#include <memory>
 #include <utility>
 
 #include "mock.h"
@@ -19,9 +19,14 @@ struct Node {
   std::map<int, std::array<char, 64>> attributes = {};
 };
 
+struct Step {
+  const Node* node;
+  std::vector<std::size_t> after;  // Earlier steps.
+};
+
 struct Graph {
   std::vector<Node*> nodes;
-  std::vector<const Node*> in_order = {};  // Of an executable graph, with its children's nodes.
+  std::vector<Step> in_order = {};  // Of an executable graph, with its children's nodes.
 };
 
 namespace {
@@ -53,15 +58,43 @@ Result list(const std::vector<Node*>& nodes, Node** out, std::size_t* count) {
   return 0;
 }
 
-void add_in_order(const Graph& graph, std::vector<const Node*>& order) {
-  std::set<const Node*> added;
+// A child graph's own step comes behind those of its nodes.
+void add_in_order(const Graph& graph, const std::vector<std::size_t>& outer, std::vector<Step>& order) {
+  std::map<const Node*, std::size_t> added;
   const auto is_added = [&](const Node* node) { return added.contains(node); };
   for (std::size_t before = SIZE_MAX; std::exchange(before, added.size()) != added.size();) {
     for (const Node* node : graph.nodes) {
-      if (!std::ranges::all_of(node->dependencies, is_added) || !added.insert(node).second) continue;
-      node->type == kChildNode ? add_in_order(*node->child, order) : order.push_back(node);
+      if (is_added(node) || !std::ranges::all_of(node->dependencies, is_added)) continue;
+      Step step{node, outer};
+      for (const Node* dependency : node->dependencies) step.after.push_back(added[dependency]);
+      const std::size_t first_inner = order.size();
+      if (node->type == kChildNode) add_in_order(*node->child, step.after, order);
+      for (std::size_t inner = first_inner; inner < order.size(); ++inner) step.after.push_back(inner);
+      added[node] = order.size();
+      order.push_back(std::move(step));
     }
   }
+}
+
+// Runs all that does not depend on a kernel that faults or goes on. Returns whether that was everything.
+bool run_steps(const std::vector<Step>& steps, std::vector<bool>& has_run) {
+  Result fault = 0;
+  for (std::size_t index = 0; index < steps.size(); ++index) {
+    const auto& [node, after] = steps[index];
+    if (has_run[index] ||
+        !std::ranges::all_of(after, [&](std::size_t each) -> bool { return has_run[each]; }))
+      continue;
+    const Result outcome = node->type == 0 ? outcome_of(node->launch) : 0;
+    if (outcome != 0 && outcome != kNotReady) fault = outcome;
+    if (outcome != 0) continue;
+    has_run[index] = true;
+    if (node->type == 0) run_kernel(node->launch);
+    if (node->type == 0)
+      tool.on_kernel({node->launch.function->name.c_str(), node->launch.grid.x, node->launch.block.x, node});
+    if (node->type == kMemsetNode) fill(node->fill);
+  }
+  if (fault != 0) kernel_fault = fault;
+  return std::ranges::count(has_run, false) == 0;
 }
 
 }  // namespace
@@ -78,13 +111,23 @@ void capture_fill(Stream& stream, const Fill& it) {
   stream.last_captured->fill = it;
 }
 
-void run_graph(const Graph& executable) {
-  for (const Node* node : executable.in_order) {
-    if (node->type == 0) run_kernel(node->launch);
-    if (node->type == 0)
-      tool.on_kernel({node->launch.function->name.c_str(), node->launch.grid.x, node->launch.block.x, node});
-    if (node->type == kMemsetNode) fill(node->fill);
-  }
+void queue_kernel(const Stream& stream, const KernelNodeParams& launch) {
+  if (!is_held_up(stream) && outcome_of(launch) == 0) return run_kernel(launch);
+  const auto node = std::make_shared<Node>();
+  keep_params(*node, launch);
+  enqueue(stream, [node] {
+    const Result outcome = outcome_of(node->launch);
+    if (outcome == 0) run_kernel(node->launch);
+    if (outcome != 0 && outcome != kNotReady) kernel_fault = outcome;
+    return outcome == 0;
+  });
+}
+
+void queue_graph(const Stream& stream, const Graph& executable) {
+  enqueue(stream,
+          [steps = executable.in_order, has_run = std::vector<bool>(executable.in_order.size())]() mutable {
+            return run_steps(steps, has_run);
+          });
 }
 
 extern "C" {
@@ -160,7 +203,7 @@ Result cuGraphChildGraphNodeGetGraph(const Node* node, Graph** child) { return *
 Result cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph) {
   for (Node* node : graph->nodes) tool.on_instantiation(node);
   *executable = new Graph(*graph);
-  return add_in_order(*graph, (*executable)->in_order), 0;
+  return add_in_order(*graph, {}, (*executable)->in_order), 0;
 }
 Result cuGraphInstantiateWithParams(Graph** executable, const Graph* graph) {
   return cuGraphInstantiateWithFlags(executable, graph);

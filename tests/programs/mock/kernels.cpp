@@ -39,6 +39,17 @@ struct Table {
 
 Result kernel_fault = 0;
 
+// `step` is in tests/support/steps.py.
+Result outcome_of(const KernelNodeParams& launch) {
+  constexpr Result kIllegalAddress = 700, kMisalignedAddress = 716;
+  if (launch.function->name != "_Z4stepPVii") return 0;
+  const auto address = argument<std::uintptr_t>(launch, 0);
+  if (msync(reinterpret_cast<void*>(address / 4096 * 4096), 1, MS_ASYNC) != 0) return kIllegalAddress;
+  if (address % sizeof(int) != 0) return kMisalignedAddress;
+  const int order = *argument<volatile int*>(launch, 0), tag = argument<int>(launch, 1);
+  return order == tag ? kIllegalAddress : order == -tag ? kNotReady : 0;
+}
+
 void run_kernel(const KernelNodeParams& launch) {
   const std::string& name = launch.function->name;
   if (run_probe(launch)) return;

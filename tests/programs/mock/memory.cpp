@@ -8,7 +8,6 @@
 
 namespace {
 
-constexpr Result kNotReady = 600;
 Result stream_state = 0;
 std::uint64_t context_id = 1;
 void* latest_host_memory = nullptr;
@@ -75,7 +74,7 @@ Result cuMemMap() { return 0; }
 Result cuMemUnmap() { return 0; }
 Result cuMemHostRegister_v2() { return 0; }
 Result cuMemHostUnregister() { return 0; }
-Result cuMemFree_v2() { return stream_state; }
+Result cuMemFree_v2() { return stream_state != 0 ? stream_state : synchronize(nullptr); }
 Result cuMemFreeAsync() { return 0; }
 Result cuMemFreeHost() { return 0; }
 
@@ -87,8 +86,9 @@ Result cuMemcpyDtoHAsync_v2(void* destination, const void* source, std::size_t s
 }
 
 Result cuStreamQuery(Stream* stream) {
-  require_permission(__func__, stream);
+  if (!stream_of(stream).is_apart) require_permission(__func__, stream);
   ++mock_stream_queries;
+  if (stream_state == 0) return query(&stream_of(stream));
   return stream_state == kNotReady && stream_of(stream).is_apart ? 0 : stream_state;
 }
 }

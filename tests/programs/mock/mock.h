@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@ using Result = int;
 constexpr Result kInvalidValue = 1;
 constexpr Result kInvalidHandle = 400;
 constexpr Result kNotFound = 500;
+constexpr Result kNotReady = 600;
 
 struct Module;
 
@@ -77,10 +79,24 @@ T argument(const KernelNodeParams& launch, std::size_t index) {
 
 void fill(const Fill& it);
 extern Result kernel_fault;
+// What the kernel would end with now: 0, a fault, or kNotReady if it would go on.
+Result outcome_of(const KernelNodeParams& launch);
 void run_kernel(const KernelNodeParams& launch);
 // False unless it is one of those that kspy adds for --locate and --check-finite.
 bool run_probe(const KernelNodeParams& launch);
-void run_graph(const Graph& executable);
+void queue_kernel(const Stream& stream, const KernelNodeParams& launch);
+void queue_graph(const Stream& stream, const Graph& executable);
+
+// It is tried again at each later call, until it returns true.
+using Work = std::function<bool()>;
+void enqueue(const Stream& stream, Work work);
+bool is_held_up(const Stream& stream);
+// For these two, null stands for all streams.
+Result query(const Stream* stream);
+Result synchronize(const Stream* stream);
+Result known_fault();
+void reset_streams();
+
 // Each has 4 bytes, and starts as zero.
 void* variable_of(Module* module, const std::string& name);
 void capture_fill(Stream& stream, const Fill& it);

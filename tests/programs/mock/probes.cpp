@@ -61,8 +61,8 @@ extern "C" {
 
 Result cuStreamWriteValue64_v2(Stream* stream, std::uint64_t* address, std::uint64_t value) {
   if (stream_of(stream).capture != nullptr) forbidden(__func__);
-  if (kernel_fault == 0) *address = value;
-  return kernel_fault;
+  if (kernel_fault == 0) enqueue(stream_of(stream), [=] { return *address = value, true; });
+  return known_fault();
 }
 Result cuMemHostGetDevicePointer_v2(void** on_device, void* on_host) { return *on_device = on_host, 0; }
 }

@@ -34,7 +34,10 @@ extern "C" {
 
 Result cuMemcpy(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
 Result cuMemcpyHtoD_v2(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
-Result cuMemcpyDtoH_v2(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
+Result cuMemcpyDtoH_v2(void* to, const void* from, std::size_t size) {
+  const Result fault = synchronize(&stream_of(nullptr));
+  return fault != 0 ? fault : copy(to, from, size);
+}
 Result cuMemcpyDtoD_v2(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
 Result cuMemcpyDtoDAsync_v2_ptsz(void* to, const void* from, std::size_t size) {
   return copy(to, from, size);

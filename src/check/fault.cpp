@@ -1,0 +1,217 @@
+// Charges a kernel's error to its launch. The calls that fail with it afterwards are its consequences.
+#include <charconv>
+
+#include "check/checks.h"
+#include "check/suspects.h"
+
+namespace kspy::check {
+namespace {
+
+enum class FaultCause : std::uint8_t { kAddress, kAlignment, kAssert, kCode, kHardware };
+
+struct KernelError {
+  std::string_view of_driver, of_runtime, words;
+  FaultCause cause;
+};
+
+// Those of wire::is_fault. The last is for a graph under --sync in an old log, which has no status.
+constexpr auto kKernelErrors = std::to_array<KernelError>({
+    {"ILLEGAL_ADDRESS", "IllegalAddress", "an illegal memory access", FaultCause::kAddress},
+    {"MISALIGNED_ADDRESS", "MisalignedAddress", "a misaligned address", FaultCause::kAlignment},
+    {"INVALID_ADDRESS_SPACE", "InvalidAddressSpace", "an address in the wrong space", FaultCause::kAddress},
+    {"LAUNCH_FAILED", "LaunchFailure", "a trap or an unspecified failure", FaultCause::kAddress},
+    {"ASSERT", "Assert", "a device-side assert", FaultCause::kAssert},
+    {"HARDWARE_STACK_ERROR", "HardwareStackError", "a stack error", FaultCause::kCode},
+    {"ILLEGAL_INSTRUCTION", "IllegalInstruction", "an illegal instruction", FaultCause::kCode},
+    {"INVALID_PC", "InvalidPc", "a jump to a bad address", FaultCause::kCode},
+    {"TENSOR_MEMORY_LEAK", "TensorMemoryLeak", "a leak of tensor memory", FaultCause::kCode},
+    {"LAUNCH_TIMEOUT", "LaunchTimeout", "the driver's time limit", FaultCause::kCode},
+    {"ECC_UNCORRECTABLE", "ECCUncorrectable", "an uncorrectable ECC error", FaultCause::kHardware},
+    {"NVLINK_UNCORRECTABLE", "NvlinkUncorrectable", "an uncorrectable NVLink error", FaultCause::kHardware},
+    {"CONTAINED", "Contained", "a contained error", FaultCause::kHardware},
+    {"", "", "a fault", FaultCause::kCode},
+});
+
+const KernelError* kernel_error_named(std::string_view status) {
+  constexpr std::string_view kOfDriver = "CUDA_ERROR_", kOfRuntime = "cudaError";
+  const auto* found = std::ranges::find_if(kKernelErrors, [&](const KernelError& error) {
+    return (status.starts_with(kOfDriver) && status.substr(kOfDriver.size()) == error.of_driver) ||
+           (status.starts_with(kOfRuntime) && status.substr(kOfRuntime.size()) == error.of_runtime);
+  });
+  return found != kKernelErrors.end() ? found : nullptr;
+}
+
+// What is odd about a launch's pointers, by the cause that it would explain.
+struct PointerNotes {
+  std::vector<std::string> addresses, alignments;
+
+  void add(const std::vector<record::Argument>& arguments, const std::string& outer = "") {
+    for (std::size_t index = 0; index < arguments.size(); ++index) {
+      const record::Argument& argument = arguments[index];
+      std::string name = outer.empty() ? fmt::format("argument {}", index + 1) : outer;
+      if (!argument.name.empty()) name += fmt::format("{}`{}`", outer.empty() ? " " : ", ", argument.name);
+      argument.members ? add(*argument.members, name) : add_pointer(argument, name, outer.empty());
+    }
+  }
+
+  void add_pointer(const record::Argument& argument, const std::string& name, bool is_parameter) {
+    const auto* text = std::get_if<std::string_view>(&argument.value);
+    if (text == nullptr || !text->starts_with("0x") || (argument.inferred && !argument.buffer)) return;
+    std::uint64_t address = 0;
+    std::from_chars(text->data() + 2, text->data() + text->size(), address, 16);
+    if (argument.buffer && argument.buffer->freed) {
+      addresses.push_back(
+          fmt::format("{} points into buf{}, which had been freed", name, argument.buffer->id));
+    } else if (address == 0) {
+      // Structs are full of pointers that are null on purpose, as are the two that Triton adds.
+      if (is_parameter && !argument.name.ends_with("_scratch")) addresses.push_back(name + " is null");
+    } else if (!argument.buffer) {
+      addresses.push_back(fmt::format("{} is {}, which is in no buffer that kspy knows", name, *text));
+    }
+    if (const std::uint64_t alignment = address & -address; address != 0 && alignment < 16)
+      alignments.push_back(
+          fmt::format("{} is aligned to only {}", name, counted(alignment, "byte", "bytes")));
+  }
+};
+
+class FaultCheck final : public Check {
+ public:
+  using Check::Check;
+
+  void take(const record::Record& record) override {
+    if (const auto* launch = record.as<record::Launch>()) {
+      if (is_in_watched_graph_ && launch->fault.empty()) finish();
+      if (!launch->fault.empty() || launch->has_failed()) take_failed(*launch);
+    } else if (const auto* unended = record.as<record::Unended>()) {
+      if (unended->occasion == record::Occasion::kFault && unended->state != record::Unended::kQueued)
+        add_suspect(suspect_of(reporter(), *unended), *unended);
+    } else if (const auto* fault = record.as<record::Fault>()) {
+      take_fault(*fault);
+    }
+  }
+
+  bool wants_launch(bool has_failed) const override { return has_failed; }
+
+  // Older logs have no `fault` records.
+  void finish() override {
+    if (!suspects_.empty() || first_failed_) report(status_, false, std::exchange(first_failed_, {}));
+  }
+
+ private:
+  static constexpr std::size_t kMaxSuspects = 256, kMaxNotes = 8;
+
+  void add_suspect(Suspect suspect, const record::KernelCall& launch) {
+    if (suspects_.size() >= kMaxSuspects) {
+      suspects_.back().omitted += 1 + suspect.omitted;
+      return;
+    }
+    if (suspect.is_running) {
+      PointerNotes& notes = notes_[suspect.launch.seq.value_or(0)];
+      if (const auto arguments = parser_.read(launch.args)) notes.add(*arguments);
+    }
+    suspects_.push_back(std::move(suspect));
+  }
+
+  void take_failed(const record::Launch& launch) {
+    const KernelError* error = kernel_error_named(launch.status);
+    if (!launch.fault.empty()) {
+      if (key_.empty()) take_watched(launch);
+    } else if (error != nullptr && error == reported_) {
+      if (!named_.contains(launch.seq.value_or(0)))
+        reporter().relate(key_, {reporter().name(launch), "failed afterwards"});
+    } else if (error != nullptr && !first_failed_) {
+      status_ = launch.status;
+      first_failed_ = {reporter().name(launch), "returned the error"};
+    }
+  }
+
+  // The `fault` field of --sync.
+  void take_watched(const record::Launch& launch) {
+    is_in_watched_graph_ = launch.graph.has_value();
+    if (launch.has_failed()) status_ = launch.status;
+    add_suspect({reporter().name(launch), !is_in_watched_graph_,
+                 is_in_watched_graph_ ? "a graph can only be waited for whole" : ""},
+                launch);
+    if (!is_in_watched_graph_) finish();
+  }
+
+  void take_fault(const record::Fault& fault) {
+    std::optional<record::Related> call = std::exchange(first_failed_, {});
+    if (!call && !fault.api.empty()) call = related_call(fault, "returned the error");
+    if (!suspects_.empty() || reported_ == nullptr || reported_ != kernel_error_named(fault.status))
+      return report(fault.status, fault.marked, std::move(call));
+    if (!call) return;
+    call->role = "failed afterwards";
+    reporter().relate(key_, std::move(*call));
+  }
+
+  void add_notes(record::Finding& finding, FaultCause cause, bool is_sure) const {
+    if (cause == FaultCause::kAssert)
+      finding.details.emplace_back("CUDA prints the assert's text, file and line on the program's stderr");
+    if (cause != FaultCause::kAddress && cause != FaultCause::kAlignment) return;
+    for (const auto& [seq, notes] : notes_) {
+      const std::vector<std::string>& lines =
+          cause == FaultCause::kAddress ? notes.addresses : notes.alignments;
+      for (std::size_t index = 0; index < std::min(lines.size(), kMaxNotes); ++index)
+        finding.details.push_back(is_sure ? lines[index]
+                                          : fmt::format("in launch {}, {}", seq, lines[index]));
+    }
+  }
+
+  std::string remedy_for(FaultCause cause, bool is_sure, bool is_marked) const {
+    if (cause == FaultCause::kHardware) return "Look for an Xid in dmesg: the GPU itself may be at fault";
+    if (!is_sure && !is_marked) return "Run it again with --locate, which names the launch";
+    if (!is_sure) {
+      return suspects_.empty() ? "Check the copies and the memsets before it, and the log's blind spots"
+                               : "Add --sync, so that streams take turns, or run it under compute-sanitizer";
+    }
+    if (cause == FaultCause::kAssert)
+      return "Check the values in its inputs, such as indices, against that text";
+    if (cause == FaultCause::kAlignment)
+      return "Check each pointer's offset against the widest type that the kernel moves";
+    if (cause == FaultCause::kCode) return "Run it under compute-sanitizer, or stop in it with `kspy debug`";
+    return "Check its indices, sizes and strides against those buffers. compute-sanitizer gives the thread "
+           "and the address";
+  }
+
+  void report(const std::string& status, bool is_marked, std::optional<record::Related> call) {
+    reported_ = kernel_error_named(status);
+    const KernelError& error = reported_ != nullptr ? *reported_ : kKernelErrors.back();
+    record::Finding finding{.kind = "fault", .severity = std::string(record::Finding::kError)};
+    const bool is_sure = blame(finding, suspects_);
+    finding.message =
+        fmt::format("the GPU failed with {}{}", error.words, status.empty() ? "" : " (" + status + ")");
+    if (suspects_.empty())
+      finding.message +=
+          is_marked ? ", while no launch that kspy knows of was running" : " in some earlier launch";
+    if (!suspects_.empty() && !is_sure) finding.message += " in " + name_of_candidates(suspects_);
+    add_notes(finding, error.cause, is_sure);
+    finding.remedy = remedy_for(error.cause, is_sure, is_marked);
+    named_.clear();
+    for (const Suspect& suspect : suspects_) named_.insert(suspect.launch.seq.value_or(UINT64_MAX));
+    if (call && !(call->seq && named_.contains(*call->seq))) finding.related.push_back(std::move(*call));
+    key_ = fmt::format("fault {} {} {}", error.words, finding.label, finding.caller);
+    reporter().report(key_, std::move(finding));
+    suspects_.clear();
+    notes_.clear();
+    is_in_watched_graph_ = false;
+  }
+
+  record::Parser parser_;
+  // What has gathered for the next finding.
+  std::vector<Suspect> suspects_;
+  std::map<std::uint64_t, PointerNotes> notes_;  // By `seq`.
+  std::optional<record::Related> first_failed_;  // A launch's record comes before that of its fault.
+  std::string status_;
+  bool is_in_watched_graph_ = false;
+  // Of the latest finding.
+  std::string key_;
+  const KernelError* reported_ = nullptr;
+  std::set<std::uint64_t> named_;
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_fault_check(Reporter& reporter) { return std::make_unique<FaultCheck>(reporter); }
+
+}  // namespace kspy::check

@@ -1,0 +1,66 @@
+// The events that say where the host waits for the GPU, and that the GPU has failed.
+#pragma once
+
+#include "wire/events.h"
+
+namespace kspy::wire {
+
+// A function of the driver or the runtime, padded with NULs.
+struct FunctionName {
+  std::array<char, 40> letters{};
+
+  // Leaves out a suffix such as _v2 or _ptsz.
+  static FunctionName of(std::string_view symbol) {
+    FunctionName name;
+    symbol.remove_prefix(std::min(symbol.find_first_not_of('_'), symbol.size()));
+    symbol.substr(0, symbol.find('_')).copy(name.letters.data(), name.letters.size());
+    return name;
+  }
+
+  std::string_view text() const { return {letters.data(), strnlen(letters.data(), letters.size())}; }
+};
+
+enum class Awaited : std::uint8_t {
+  kStream,
+  kEvent,
+  kContext,
+  kTransfer,  // A copy or a memset, which may wait for its stream.
+  kFree,      // Which may wait for all streams.
+};
+
+// The thread is about to make a call that can wait for the GPU. Only sent under `records_waits`.
+struct WaitEvent {
+  Call call;             // It has a stream for kStream and kTransfer.
+  std::uint64_t handle;  // The event, the context or the address.
+  std::uint64_t stack;
+  FunctionName function;
+  Awaited awaited;
+};
+
+struct WaitEndEvent {
+  std::uint64_t ticks;
+  std::uint32_t tid;
+  std::int32_t status;
+};
+
+// A call has returned the error of a kernel. Sent once for each context.
+struct FaultEvent {
+  std::uint64_t ticks;
+  std::uint64_t stack;
+  std::uint32_t tid;
+  std::int32_t status;
+  FunctionName function;  // Empty if the call was kspy's own.
+};
+
+// Follows a marked launch on a stream that is new to its thread.
+struct StreamEvent {
+  std::uint64_t stream;
+  std::uint64_t context;
+};
+
+// The program has begun to exit or to end a context, and marked launches have not ended.
+struct ClosingEvent {
+  std::uint64_t ticks;
+};
+
+}  // namespace kspy::wire
