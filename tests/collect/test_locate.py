@@ -156,7 +156,8 @@ def test_times_are_those_of_the_programs_kernels(mock):
 def test_launches_that_block(driver):
     run = trace(driver, ONE_FAULT, env=PROGRAM_WAITS | {"CUDA_LAUNCH_BLOCKING": "1"})
     finding = the_finding(run, "fault")
-    assert finding["seq"] == 2 and [each["seq"] for each in related(finding, "failed afterwards")] == [3, 4]
+    (later,) = related(finding, "failed afterwards")
+    assert (finding["seq"], later["seq"], later["count"]) == (2, 3, 2)
 
 
 def test_a_launch_that_only_returns_the_error_is_not_blamed(mock):
@@ -496,7 +497,7 @@ def test_updates_of_a_graph_give_the_same_results_nodes_and_errors_as_untraced(d
             info = (c_void_p * 3)()
             show(library.cuGraphExecUpdate_v2(executable, new, info))
             known = [None, *(node.value for node in nodes)]
-            print((info[0] or 0) & 0xFFFFFFFF, known.index(info[1]), known.index(info[2]))
+            print((info[0] or 0) & 0xFFFFFFFF, [known.index(each) for each in info[1:] if each in known])
         graph, nodes = appends(1, 2, child=(3, 4))
         executable = instantiate(graph)
         show(library.cuGraphExecKernelNodeSetParams_v2(executable, nodes[1], params(20)))
@@ -512,7 +513,10 @@ def test_updates_of_a_graph_give_the_same_results_nodes_and_errors_as_untraced(d
         generic = ctypes.create_string_buffer(bytes(16) + bytes(fifty._obj), 256)
         show(library.cuGraphExecNodeSetParams(executable, nodes[0], generic))
         executable = instantiate(graph)
-        show(0), sync(), ran.print()
+        show(0)
+        executable = instantiate(appends(60)[0])
+        update(*appends(61, 62, 63))  # As many nodes as the one kernel has with its marks.
+        sync(), ran.print()
         """
     untraced = driver.untraced(program(driver, source))
     run = trace(driver, source)

@@ -10,7 +10,6 @@ struct ProbedGraph {
   const void* handle;
   const ProbeContext* probes = nullptr;  // Null if the graph that has this handle now has none.
   std::uint32_t first_mark = 0;
-  std::uint32_t kernels = 0;
   std::unordered_map<CUgraphNode, std::uint32_t> first_kernel_by_child = {};
   CUevent replayed = nullptr;
   bool is_being_replayed = false;
@@ -137,7 +136,9 @@ class Probes : Scoped {
 
   std::uint64_t cell() const { return probes_.cell_of(first_mark_); }
   std::uint64_t marks() const {
-    return probes_.address_of(&probes_.host_area->node_marks[first_mark_ + next_kernel_]);
+    // An update that will be refused can have more kernels than marks.
+    const std::uint32_t index = (first_mark_ + next_kernel_) % wire::kMaxProbedKernels;
+    return probes_.address_of(&probes_.host_area->node_marks[index]);
   }
 
   void add_before(CUgraph graph, const Place& place, Nodes& last) {
@@ -206,7 +207,6 @@ Probing try_with_probes(const ProbeContext& context, FunctionRef<CUresult> real,
   driver().create_event(&probed.replayed, CU_EVENT_DISABLE_TIMING);
   probed.probes = &context;
   probed.first_mark = made.first_mark = *first_mark;
-  probed.kernels = kernels;
   probed.first_kernel_by_child = probes.first_kernel_by_child();
   return Probing::kProbed;
 }
@@ -239,9 +239,9 @@ CUresult update_with_probes(FunctionRef<CUresult> real, CUgraphExec executable, 
   if (probed == nullptr) return real();
   const auto child = probed->first_kernel_by_child.find(child_node);
   const std::uint32_t first_kernel = child != probed->first_kernel_by_child.end() ? child->second : 0;
-  // A graph that does not fit is refused with or without probes.
-  const std::optional<std::uint32_t> kernels = count_if_changeable(graph);
-  if (!kernels || first_kernel + *kernels > probed->kernels) return real();
+  // Such a graph is refused with or without probes. One that is only too large gets them, because without
+  // any its kernels could be taken for the executable graph's probes.
+  if (!count_if_changeable(graph)) return real();
   const Probes probes(*probed->probes, probed->first_mark, first_kernel, graph);
   const CUresult result = real();
   for (CUgraphNode* node : blamed) {
