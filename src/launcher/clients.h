@@ -249,8 +249,7 @@ class Clients {
 
   static bool is_steering(const wire::Hello& hello) {
     using enum wire::Purpose;
-    return hello.purpose == kPause || hello.purpose == kResume || hello.purpose == kDump ||
-           hello.purpose == kWhere;
+    return hello.purpose == kPause || hello.purpose == kResume || hello.purpose == kDump;
   }
 
   bool is_ours(pid_t pid) {
@@ -262,7 +261,9 @@ class Clients {
   }
 
   // control.cpp has the other side.
-  void steer(int socket, const wire::Hello& hello) {
+  void steer(int socket, wire::Hello hello) {
+    if (hello.purpose == wire::Purpose::kDump && hello.command_size == kAsksWhere)
+      hello.purpose = wire::Purpose::kWhere;
     // The answer fails if `kspy ctl` has given up, and has told its user that nothing was done.
     if (!is_ours(hello.pid) || !wire::send_hello(socket, hello)) return;
     std::list<std::pair<std::shared_ptr<Session>, std::future<std::string>>> steps;

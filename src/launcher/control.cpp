@@ -4,6 +4,7 @@
 
 #include "base/messages.h"
 #include "launcher/launcher.h"
+#include "launcher/processes.h"
 
 namespace kspy::launcher {
 namespace {
@@ -25,15 +26,21 @@ void print_answer(int socket, std::size_t size) {
 // as the work advances, and repeats the purpose when the process has obeyed.
 Answer ask(int socket, pid_t pid, wire::Purpose purpose) {
   Fd no_file;
-  wire::send_hello(socket, {.purpose = purpose, .pid = pid});
+  const bool asks_where = purpose == wire::Purpose::kWhere;
+  wire::send_hello(socket, {.purpose = asks_where ? wire::Purpose::kDump : purpose,
+                            .pid = pid,
+                            .command_size = asks_where ? kAsksWhere : 0});
   if (!wire::await_input(socket, kAnswerWithin)) return Answer::kSilent;
   if (!wire::receive_hello(socket, no_file)) return Answer::kNotItsProcess;
   while (wire::await_input(socket, kAnswerWithin)) {
     const std::optional<wire::Hello> news = wire::receive_hello(socket, no_file);
     if (!news)
       throw std::runtime_error(fmt::format("the collector of process {} ended before it had obeyed", pid));
+    if (asks_where && news->purpose == wire::Purpose::kDump)
+      throw std::runtime_error(fmt::format(
+          "process {} runs under a kspy that is too old for where. Its log was dumped instead", pid));
     if (news->purpose != purpose) continue;
-    if (purpose == wire::Purpose::kWhere) print_answer(socket, news->command_size);
+    if (asks_where) print_answer(socket, news->command_size);
     return Answer::kObeyed;
   }
   throw std::runtime_error(fmt::format(

@@ -56,6 +56,10 @@ std::string library_path();
 // Returns what fork does, and this side's end of a socket between the two.
 std::pair<pid_t, Fd> fork_with_link();
 
+// `kspy ctl` asks every collector in turn, and one of an older version would log the sender of a purpose that
+// it does not know as an untraced process. So kWhere travels as a kDump with this `command_size`.
+constexpr std::uint32_t kAsksWhere = 1;
+
 bool send_value(const Fd& link, const auto& value) {
   return wire::send_all(link.get(), wire::bytes_of(value));
 }
