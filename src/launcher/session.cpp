@@ -12,6 +12,7 @@ namespace kspy::launcher {
 namespace {
 
 constexpr std::int64_t kFlushEvery = 20 * kMillisecond;
+constexpr std::int64_t kBlockedCommandWaits = 100 * kMillisecond;
 // --kill must end a program whose last launch hangs, too. A watched launch gives up sooner by itself.
 constexpr std::int64_t kMidLaunchLimit = wire::kWaitLimit + 5 * kSecond;
 
@@ -86,7 +87,7 @@ bool Session::is_gone() const {
 }
 
 std::future<std::string> Session::steer(wire::Purpose purpose) {
-  Command command{purpose, ring_.head(), now_ns() + 100 * kMillisecond, {}};
+  Command command{purpose, ring_.head(), now_ns() + kBlockedCommandWaits, {}};
   std::future<std::string> done = command.done.get_future();
   const std::lock_guard lock(mutex_);
   if (takes_commands_) commands_.push_back(std::move(command));
@@ -129,7 +130,9 @@ void Session::check_on() {
 std::uint64_t Session::obey_commands(std::int64_t now) {
   std::unique_lock lock(mutex_);
   while (!commands_.empty()) {
-    // A thread that hangs in an unfinished slot must not hold the command up for ever.
+    // A thread that hangs in an unfinished slot must not hold the command up for ever. The time in which this
+    // thread was behind does not count, or a launch that blocks would not have been read yet.
+    if (!ring_.is_blocked()) commands_.front().deadline = now + kBlockedCommandWaits;
     const bool is_stuck = now > commands_.front().deadline && ring_.is_blocked();
     if (ring_.cursor() < commands_.front().position && !is_stuck) return commands_.front().position;
     Command command = std::move(commands_.front());

@@ -467,6 +467,7 @@ def test_where_without_the_option_and_for_one_of_two_processes(mock):
         """
     process = mock.start(program(mock, source))
     pids = [int(process.stdout.readline()) for _ in range(2)]
+    wait_until(lambda: where(mock, process).count("waits in") == 2)
     text = where(mock, process)
     assert [text.count(part) for part in ("pid ", "waits in cuLaunchKernel", "--locate would show")] == [
         2
