@@ -70,6 +70,10 @@ constexpr std::string_view kIsTensorList = "_ZNK3c106IValue12isTensorListEv";
 constexpr std::string_view kUndefinedTensor = "_ZN3c1019UndefinedTensorImpl10_singletonE";
 constexpr std::string_view kNestedTensorVtable = "_ZTVN2at6native16NestedTensorImplE";
 
+// Without these, both options only cost more.
+constexpr std::string_view kGetStepCallbacks = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE";
+constexpr std::string_view kIsGradEnabled = "_ZN3c108GradMode10is_enabledEv";
+
 // --tensors also uses these. The last is in libtorch_python.
 constexpr std::string_view kNumOutputs = "_ZNK2at14RecordFunction11num_outputsEv";
 constexpr std::string_view kCurrentThreadId = "_ZN2at14RecordFunction15currentThreadIdEv";

@@ -57,7 +57,7 @@ void RingWriter::send(EventKind kind, std::initializer_list<Bytes> pieces) {
     const Slot slot = reserve(kind, part.total);
     if (!slot) return;
     std::byte* room = payload(slot);
-    for (const Bytes piece : pieces) room = std::ranges::copy(piece, room).out;
+    for (const Bytes piece : pieces) append(room, piece);
     return publish(slot, SlotState::kDone);
   }
   const Bytes* next = pieces.begin();

@@ -95,7 +95,14 @@ class RingWriter {
   // The same for a struct that is followed by the contents of strings and vectors.
   template <typename Event, typename... Ranges>
   void send(EventKind kind, const Event& event, const Ranges&... ranges) {
-    send(kind, {bytes_of(event), std::as_bytes(std::span{ranges})...});
+    const std::size_t size = (sizeof event + ... + std::span{ranges}.size_bytes());
+    if (size > kMaxEventBytes) return send(kind, {bytes_of(event), std::as_bytes(std::span{ranges})...});
+    const Slot slot = reserve(kind, size);
+    if (!slot) return;
+    std::byte* room = payload(slot);
+    append(room, bytes_of(event));
+    (append(room, std::as_bytes(std::span{ranges})), ...);
+    publish(slot, SlotState::kDone);
   }
 
   // The same for one small struct, on a path that must be quick.
@@ -128,6 +135,11 @@ class RingWriter {
   void await_close();
 
  private:
+  static void append(std::byte*& room, Bytes piece) {
+    if (!piece.empty()) std::memcpy(room, piece.data(), piece.size());
+    room += piece.size();
+  }
+
   void prefetch(std::uint64_t position, std::uint64_t size) const {
     constexpr std::uint64_t kNearBytes = 3 * kCellBytes;
     const std::byte* start = memory_.at(position);

@@ -8,12 +8,11 @@
 // and leaves every other import alone. dlopen must be reached by a jump, so its hook only takes note. The
 // work is done in __gmon_start__, which each library's _init calls before its constructors run.
 #include <dlfcn.h>
-#include <sys/mman.h>
 
 #include "shim/hooks/gemm.h"
 #include "shim/link/connection.h"
 #include "shim/loader/forwarding.h"
-#include "shim/loader/objects.h"
+#include "shim/loader/imports.h"
 #include "shim/origin/origin.h"
 #include "shim/state/modules.h"
 
@@ -100,13 +99,6 @@ std::optional<void*> call_from(const void* caller, void* function, const void* f
   return std::nullopt;
 }
 
-// A word in which the loader has stored, or will store, the address of a function that a library uses.
-struct Import {
-  const char* symbol;
-  const char* version;  // Null if any will do.
-  void** slot;
-};
-
 struct DeepOpen {
   bool is_pending;
   std::size_t name_hash;
@@ -121,53 +113,6 @@ const LoaderHook* loader_hook_named(std::string_view symbol) {
     if (hook->symbol == symbol) return hook;
   }
   return nullptr;
-}
-
-std::vector<Import> hooked_imports_of(const LoadedObject& object) {
-  const auto* symbols = object.dynamic_table<ElfW(Sym)>(DT_SYMTAB);
-  const auto* names = object.dynamic_table<char>(DT_STRTAB);
-  std::vector<Import> imports;
-  for (const auto& [table, size] : {std::pair(DT_RELA, DT_RELASZ), std::pair(DT_JMPREL, DT_PLTRELSZ)}) {
-    for (const ElfW(Rela) & relocation : std::span(object.dynamic_table<ElfW(Rela)>(table),
-                                                   object.dynamic_value(size) / sizeof(ElfW(Rela)))) {
-      const auto type = ELF64_R_TYPE(relocation.r_info);
-      if (type != R_X86_64_JUMP_SLOT && type != R_X86_64_GLOB_DAT && type != R_X86_64_64) continue;
-      const std::size_t index = ELF64_R_SYM(relocation.r_info);
-      const char* symbol = names + symbols[index].st_name;
-      if (relocation.r_addend != 0 || (hook_named(symbol) == nullptr && loader_hook_named(symbol) == nullptr))
-        continue;
-      imports.push_back({symbol, object.needed_version(index),
-                         reinterpret_cast<void**>(object.bias() + relocation.r_offset)});
-    }
-  }
-  return imports;
-}
-
-constexpr std::uintptr_t kPageBytes = 4096;
-
-// The loader makes the whole pages of this segment read-only once it has filled them in.
-bool is_in_relro(const LoadedObject& object, std::uintptr_t page) {
-  return std::ranges::any_of(object.headers(), [&](const ElfW(Phdr) & segment) {
-    const std::uintptr_t begin = object.bias() + segment.p_vaddr;
-    return segment.p_type == PT_GNU_RELRO && page >= (begin & -kPageBytes) &&
-           page < ((begin + segment.p_memsz) & -kPageBytes);
-  });
-}
-
-// False if the slot cannot be written.
-bool rebind(const LoadedObject& object, const Import& import, void* function) {
-  const void* slot = import.slot;
-  const auto has_slot = [&](wire::Bytes segment) {
-    return slot >= segment.data() && slot < segment.data() + segment.size();
-  };
-  if (std::ranges::none_of(object.segments_with(PF_W), has_slot)) return false;
-  const std::uintptr_t page = number_of(import.slot) & -kPageBytes;
-  const bool is_protected = is_in_relro(object, page);
-  if (is_protected && mprotect(reinterpret_cast<void*>(page), kPageBytes, PROT_READ | PROT_WRITE) != 0)
-    return false;
-  std::atomic_ref(*import.slot).store(function);
-  if (is_protected) mprotect(reinterpret_cast<void*>(page), kPageBytes, PROT_READ);
-  return true;
 }
 
 std::size_t hash_of_file_name(std::string_view path) {
@@ -193,7 +138,10 @@ void* replacement_for(std::string_view symbol, void* target) {
 }
 
 void hook_imports(const LoadedObject& object, void* opened) {
-  for (const Import& import : hooked_imports_of(object)) {
+  const auto is_hooked = [](const char* symbol) {
+    return hook_named(symbol) != nullptr || loader_hook_named(symbol) != nullptr;
+  };
+  for (const Import& import : imports_of(object, is_hooked)) {
     void* replacement = replacement_for(import.symbol, target_of(object, import, opened));
     if (replacement == nullptr || rebind(object, import, replacement)) continue;
     report_blind_spot("isolated_library",

@@ -128,6 +128,13 @@ void* LoadedObject::definition(std::string_view symbol) const {
   return reinterpret_cast<void*>(bias_ + dynamic_table<ElfW(Sym)>(DT_SYMTAB)[index].st_value);
 }
 
+std::span<const std::byte> LoadedObject::bytes_of(std::string_view symbol) const {
+  const std::uint32_t index = index_of(symbol);
+  if (index == STN_UNDEF) return {};
+  const ElfW(Sym)& entry = dynamic_table<ElfW(Sym)>(DT_SYMTAB)[index];
+  return {reinterpret_cast<const std::byte*>(bias_ + entry.st_value), entry.st_size};
+}
+
 const char* LoadedObject::version_of(std::string_view symbol) const {
   const std::uint32_t index = index_of(symbol);
   const auto* versions = dynamic_table<ElfW(Versym)>(DT_VERSYM);

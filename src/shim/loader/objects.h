@@ -38,6 +38,8 @@ class LoadedObject {
 
   // Null unless this object itself defines the function or variable.
   void* definition(std::string_view symbol) const;
+  // The bytes of that definition. Empty if there is none.
+  std::span<const std::byte> bytes_of(std::string_view symbol) const;
 
   // The symbol version that it defines the function with, or null.
   const char* version_of(std::string_view symbol) const;

@@ -1,6 +1,7 @@
 // Keeps each thread's origin, and sends it.
 #include "shim/origin/origin.h"
 
+#include "shim/origin/dispatch.h"
 #include "shim/state/driver.h"
 
 namespace kspy::shim {
@@ -85,9 +86,11 @@ void send_origin(wire::RingWriter& ring) {
   send_if_changed(ring, origin,
                   origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch);
   if (ring.collector().records_tensors) origin.tensors.send_scope(ring);
+  if (origin.operators.empty()) return;
   // An operator's events take more of the ring than the launch's own prefetch covers.
   constexpr std::size_t kOperatorBytes = 1536;
-  if (!origin.operators.empty()) ring.prefetch_next(kOperatorBytes);
+  ring.prefetch_next(kOperatorBytes);
+  if (origin.operators.back().should_not_launch) observe_all_but_views();
 }
 
 void report_if_captured(wire::RingWriter& ring, CUstream stream) {

@@ -20,6 +20,7 @@ struct Operator {
   std::uint32_t name_start;
   std::uint32_t shapes_start;
   bool has_shapes;
+  bool should_not_launch = false;  // Itself, as against through inner operators.
 };
 
 // What a thread is in the middle of, as far as NVTX and PyTorch have said.

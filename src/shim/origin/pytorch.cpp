@@ -4,6 +4,7 @@
 
 #include "shim/hook_table.h"
 #include "shim/loader/objects.h"
+#include "shim/origin/dispatch.h"
 #include "shim/origin/origin.h"
 #include "shim/python/frames.h"
 #include "shim/tensors/torch_abi.h"
@@ -38,10 +39,12 @@ void** on_start(void** context, Words call) {
   const std::span inputs = has_shapes ? torch.inputs_of(call) : std::span<const IValue>();
   if (torch.has_values) origin.tensors.enter(*ring, call, name, inputs);
   const std::uint32_t shapes_start = size_of(origin.shapes);
-  torch.add_shapes(inputs, origin.shapes);
+  if (!inputs.empty()) torch.add_shapes(inputs, origin.shapes);
+  // See dispatch.h.
+  const bool has_inputs = has_shapes && (!inputs.empty() || torch.input_count(call) == 0);
   origin.operators.emplace_back() = {
       call, size_of(origin.operator_names), shapes_start,
-      has_shapes && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
+      has_inputs && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
   std::memcpy(origin.operator_names.extend(name.size() + 1), name.data(), name.size() + 1);
   origin.has_changed = true;
   return context;
@@ -58,7 +61,7 @@ void on_end(Words call, void*) {
   origin.has_changed = true;
 }
 
-void observe_operators(const wire::RingWriter& ring, bool is_known_release) {
+void observe_operators(const wire::RingWriter& ring, const LoadedObject& library, bool is_known_release) {
   has_shapes = is_known_release;
   // The layouts of a newer release are not known, so its memory is not read.
   if (!torch.find_names() || (has_shapes && !torch.find_shapes()))
@@ -71,6 +74,7 @@ void observe_operators(const wire::RingWriter& ring, bool is_known_release) {
        .on_end = on_end,
        .needs_inputs = has_shapes,
        .needs_outputs = torch.has_values});
+  if (has_shapes) observe_less(library, on_start);
 }
 
 constexpr bool is_in_table(std::string_view name) {
@@ -113,7 +117,7 @@ void look_for_pytorch(const wire::RingWriter& ring) {
   if (object_with_name_part("libc10_cuda") && !is_hooked(torch_symbol::kReportMemory))
     report_notice("pytorch", binary::kNoTensorHook);
   if (ring.collector().records_operators)
-    observe_operators(ring, !release || *release <= binary::kNewestPyTorch);
+    observe_operators(ring, *library, !release || *release <= binary::kNewestPyTorch);
 }
 
 }  // namespace kspy::shim

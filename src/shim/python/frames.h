@@ -82,7 +82,7 @@ struct PythonFrame {
   std::int64_t instruction;
 
   // From 3.11 on, a method's name has its class before it.
-  bool is_function(std::string_view name) const {
+  [[gnu::always_inline]] bool is_function(std::string_view name) const {
     const std::string_view whole = characters_of(offsets, field<Object>(code, offsets.code.function)).bytes;
     return whole.ends_with(name) &&
            (whole.size() == name.size() || whole[whole.size() - name.size() - 1] == '.');

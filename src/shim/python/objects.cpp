@@ -29,7 +29,8 @@ struct Api {
   Object (*item_at)(Object, Object) = find<Object(Object, Object)>("PyDict_GetItem");
   Object (*intern)(const char*) = find<Object(const char*)>("PyUnicode_InternFromString");
   Object (*repr)(Object) = find<Object(Object)>("PyObject_Repr");
-  ssize_t (*item_count)(Object) = find<ssize_t(Object)>("PyDict_Size");
+  int (*next_item)(Object, ssize_t*, Object*,
+                   Object*) = find<int(Object, ssize_t*, Object*, Object*)>("PyDict_Next");
   Object (*items)(Object) = find<Object(Object)>("PyDict_Items");
   ssize_t (*list_size)(Object) = find<ssize_t(Object)>("PyList_Size");
   Object (*list_item)(Object, ssize_t) = find<Object(Object, ssize_t)>("PyList_GetItem");
@@ -137,8 +138,15 @@ PyRef PyRef::item(const PyRef& key) const {
 }
 
 void PyRef::for_each_item(FunctionRef<void, const PyRef&, const PyRef&> visit) const {
-  if (!is_dict() || api().item_count(object_) == 0) return;
-  // A copy, because a garbage collection can run the program's finalizers meanwhile.
+  if (!is_dict()) return;
+  if (!api().offsets.is_free_threaded) {
+    // A finalizer may change the dict meanwhile. PyDict_Next checks its position, so that is no crash.
+    ssize_t position = 0;
+    for (Object key = nullptr, value = nullptr; api().next_item(object_, &position, &key, &value) != 0;)
+      visit(borrow(key), borrow(value));
+    return;
+  }
+  // A copy, because no GIL keeps other threads from the dict.
   const PyRef items = adopt(api().items(object_));
   for (ssize_t index = 0; items && index < api().list_size(items.get()); ++index) {
     const std::span pair = tuple_items(*api().interpreter, api().list_item(items.get(), index));

@@ -78,15 +78,17 @@ void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view n
                            is_nested || torch.has_schema(call),
                            is_recomputed,
                            name == "aten::zero_" || name == "aten::copy_"};
-  torch.add_values(inputs, inputs_);
+  if (!inputs.empty()) torch.add_values(inputs, inputs_);
 }
 
 void ThreadTensors::send_outputs(const Call& ended, std::size_t depth) {
+  const std::span outputs = torch.outputs_of(ended.call);
+  if (outputs.empty() && !ended.has_launched) return;
   wire::RingWriter* ring = connected_ring();
   if (ring == nullptr) return;
   const KeepErrno keep_errno;
   outputs_.clear();
-  torch.add_values(torch.outputs_of(ended.call), outputs_);
+  torch.add_values(outputs, outputs_);
   const wire::OutputsEvent event{thread_id(), static_cast<std::uint32_t>(depth), ended.has_launched ? 1U : 0U,
                                  ended.has_helpers ? 1U : 0U, size_of(outputs_)};
   ring->send(wire::EventKind::kOutputs, event, outputs_);

@@ -24,6 +24,12 @@ class ThreadTensors {
   // Call before a launch's event.
   void send_scope(wire::RingWriter& ring);
 
+  // Whether a view that starts now can be the first sign of a module, or make the first node of its layer.
+  bool needs_view(bool (*is_grad_enabled)()) const {
+    if (is_within_operator()) return may_have_new_layer_ && is_grad_enabled();
+    return node().thread == 0 || is_grad_enabled();
+  }
+
   void note_allocation() { ++allocations_; }
   // Checkpointing starts one backward pass within another, which goes on changing the gradients.
   void end_backward() {

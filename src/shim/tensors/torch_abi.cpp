@@ -109,11 +109,11 @@ bool TorchAbi::find_names() {
 
 bool TorchAbi::find_shapes() {
   is_tensor_list_ = first_definition<bool(const IValue*)>(torch_symbol::kIsTensorList);
-  input_count_ = first_definition<std::size_t(Words)>(torch_symbol::kNumInputs);
+  input_count = first_definition<std::size_t(Words)>(torch_symbol::kNumInputs);
   undefined_tensor_ = first_definition<const std::int64_t>(torch_symbol::kUndefinedTensor);
   nested_vtable_ = first_definition<const std::int64_t>(torch_symbol::kNestedTensorVtable);
   rank_at_ = find_rank(undefined_tensor_);
-  const std::size_t count_at = rank_at_ != 0 ? word_read_by(input_count_(kProbe.data())) : 0;
+  const std::size_t count_at = rank_at_ != 0 ? word_read_by(input_count(kProbe.data())) : 0;
   inputs_at_ = count_at - 1;
   if (count_at != 0 && is_defined(torch_symbol::kTensorType)) list_tag_ = find_list_tag();
   return count_at != 0;
@@ -182,7 +182,7 @@ void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
 // its AliasInfo and two flags.
 void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
   const Words arguments = words_at(call[name_at_]) + 2 * string_words();
-  const std::size_t count = input_count_(call);
+  const std::size_t count = input_count(call);
   // An operator with no arguments still has a schema.
   if (count == 0) {
     *text.extend(1) = '\0';

@@ -33,6 +33,7 @@ class TorchAbi {
 
   const char* (*name)(Words call) = nullptr;
   bool (*is_async)(Words call) = nullptr;
+  std::size_t (*input_count)(Words call) = nullptr;
   std::uint64_t (*thread_id)() = nullptr;
   bool has_values = false;
 
@@ -40,7 +41,7 @@ class TorchAbi {
   std::span<const IValue> inputs_of(Words call) const {
     return last_of(
         {reinterpret_cast<const IValue*>(call[inputs_at_]), static_cast<std::size_t>(call[inputs_at_ + 1])},
-        input_count_(call));
+        input_count(call));
   }
   // Appends the shapes that wire::OriginEvent describes.
   void add_shapes(std::span<const IValue> inputs, WordScratch& words) const;
@@ -91,7 +92,6 @@ class TorchAbi {
   Words undefined_tensor_ = nullptr, nested_vtable_ = nullptr, plain_vtable_ = nullptr;
   const Object* python_class_ = nullptr;
   bool (*is_tensor_list_)(const IValue*) = nullptr;
-  std::size_t (*input_count_)(Words call) = nullptr;
   std::size_t (*output_count_)(Words call) = nullptr;
   std::size_t name_at_ = 0, inputs_at_ = 0, outputs_at_ = 0;  // In words, in a RecordFunction.
   std::size_t rank_at_ = 0;  // In a TensorImpl. Its sizes follow, or their address if there are many.

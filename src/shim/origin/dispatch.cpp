@@ -1,0 +1,200 @@
+#include "shim/origin/dispatch.h"
+
+#include <charconv>
+
+#include "binary/pytorch.h"
+#include "shim/loader/imports.h"
+#include "shim/origin/origin.h"
+#include "shim/state/locks.h"
+
+namespace kspy::shim {
+namespace {
+
+// What the records need of an operator.
+enum class Need : std::uint8_t { kNothing, kName, kNameAndOutputs, kEverything };
+
+// These lists have the names of at::_ops, which end with the overload.
+constexpr auto kViews = std::to_array<std::string_view>({"_reshape_alias",
+                                                         "_unsafe_view",
+                                                         "alias",
+                                                         "as_strided",
+                                                         "chunk",
+                                                         "detach",
+                                                         "expand",
+                                                         "expand_as",
+                                                         "narrow",
+                                                         "permute",
+                                                         "result_type_Scalar",
+                                                         "result_type_Tensor",
+                                                         "select_int",
+                                                         "slice_Tensor",
+                                                         "split_Tensor",
+                                                         "split_with_sizes",
+                                                         "squeeze",
+                                                         "squeeze_dim",
+                                                         "squeeze_dims",
+                                                         "t",
+                                                         "transpose_int",
+                                                         "unbind_int",
+                                                         "unflatten_int",
+                                                         "unsqueeze",
+                                                         "view",
+                                                         "view_as"});
+// They leave their kernels to inner operators, and return their input or what one of those has returned.
+constexpr auto kForwarders = std::to_array<std::string_view>(
+    {"_to_copy", "clone", "contiguous", "dropout", "empty_like", "layer_norm", "new_empty",
+     "new_empty_strided", "ones_like", "resolve_conj", "resolve_neg", "to_device", "to_dtype",
+     "to_dtype_layout", "to_other", "type_as", "zeros", "zeros_like"});
+// They launch nothing themselves either, but can be the first to give new memory its shape.
+constexpr auto kShapers = std::to_array<std::string_view>(
+    {"empty_memory_format", "empty_strided", "flatten_using_ints", "linear", "matmul", "reshape"});
+
+// For a mangled name, such as that of at::_ops::view::call.
+Need need_of(std::string_view symbol) {
+  constexpr std::string_view kNamespace = "_ZN2at4_ops";
+  if (!symbol.starts_with(kNamespace)) return Need::kEverything;
+  std::size_t length = 0;
+  const std::string_view rest =
+      std::from_chars(symbol.data() + kNamespace.size(), symbol.data() + symbol.size(), length).ptr;
+  if (length > rest.size() || !rest.substr(length).starts_with("4callE")) return Need::kEverything;
+  const auto is_in = [&](const auto& names) { return std::ranges::count(names, rest.substr(0, length)) > 0; };
+  if (is_in(kViews)) return Need::kNothing;
+  if (is_in(kForwarders)) return Need::kName;
+  return is_in(kShapers) ? Need::kNameAndOutputs : Need::kEverything;
+}
+
+// std::optional<at::StepCallbacks>, which begins with a c10::SmallVector.
+struct StepCallbacks {
+  struct Pair {
+    OnStart* on_start;
+    const void* on_end;
+  };
+
+  const Pair* pairs;
+  std::uint32_t count;
+  std::uint32_t capacity;
+  std::array<Pair, 4> inline_pairs;
+  std::uint64_t thread_id;
+  std::uint8_t scope;
+  std::uint8_t needs_inputs;
+  std::uint8_t needs_outputs;
+  std::uint8_t needs_ids;
+  alignas(void*) std::uint8_t has_value;
+
+  bool is_inline() const { return pairs == inline_pairs.data(); }
+};
+
+struct OperatorCode {
+  std::span<const std::byte> bytes;
+  Need need;
+};
+
+// Set before the import is rebound.
+struct Dispatch {
+  StepCallbacks* (*get_callbacks)(StepCallbacks* answer, std::uint8_t scope);
+  bool (*is_grad_enabled)();
+  OnStart* on_start;
+  const std::vector<OperatorCode>* operators;
+} dispatch;
+
+Need need_at(const void* address) {
+  for (const auto& [bytes, need] : *dispatch.operators) {
+    if (number_of(address) - number_of(bytes.data()) < bytes.size()) return need;
+  }
+  return Need::kEverything;
+}
+
+struct DispatchSite {
+  const void* handle;  // The return address.
+  Need need = need_at(handle);
+  // An operator whose kernel has been replaced should show that before it loses its inputs.
+  std::atomic<int> trials_left = 16;
+};
+
+constinit HandleMap<DispatchSite> dispatch_sites;
+std::atomic<bool> has_replaced_kernels;
+
+[[gnu::cold, gnu::noinline]] DispatchSite& add_dispatch_site(const void* address) {
+  return dispatch_sites.find_or_add(ColdSection(), address);
+}
+
+void spare_view(StepCallbacks& answer) {
+  answer.needs_inputs = answer.needs_outputs = 0;
+  // An inline vector has nothing to free.
+  if (!torch.has_values || !thread_origin().tensors.needs_view(dispatch.is_grad_enabled))
+    answer.has_value = 0;
+}
+
+void** on_start_without_launch(void** context, Words call) {
+  dispatch.on_start(context, call);
+  std::vector<Operator>& open = thread_origin().operators;
+  if (!open.empty() && open.back().call == call) open.back().should_not_launch = true;
+  return context;
+}
+
+void spare_values(StepCallbacks& answer, DispatchSite& site) {
+  answer.inline_pairs[0].on_start = on_start_without_launch;
+  if (site.trials_left.load(std::memory_order_relaxed) > 0) {
+    --site.trials_left;
+    return;
+  }
+  answer.needs_inputs = 0;
+  if (site.need == Need::kName) answer.needs_outputs = 0;
+}
+
+StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
+  dispatch.get_callbacks(answer, scope);
+  if (answer->has_value == 0 || answer->count != 1 || !answer->is_inline() ||
+      answer->inline_pairs[0].on_start != dispatch.on_start)
+    return answer;
+  const void* caller = __builtin_return_address(0);
+  DispatchSite* known = dispatch_sites.find(caller);
+  DispatchSite& site = known != nullptr ? *known : add_dispatch_site(caller);
+  if (site.need == Need::kNothing) {
+    spare_view(*answer);
+  } else if (site.need != Need::kEverything && !has_replaced_kernels.load(std::memory_order_relaxed)) {
+    spare_values(*answer, site);
+  }
+  return answer;
+}
+
+// Asks for the observers of operators, which must include kspy's as it was added.
+bool has_known_callbacks() {
+  std::array<StepCallbacks, 8> room{};  // In case PyTorch's struct is larger.
+  const StepCallbacks& answer = room[0];
+  dispatch.get_callbacks(room.data(), 0);
+  const auto is_zero = [](std::byte each) { return each == std::byte(); };
+  return answer.has_value == 1 && answer.is_inline() && answer.capacity == answer.inline_pairs.size() &&
+         std::ranges::count(answer.inline_pairs, dispatch.on_start, &StepCallbacks::Pair::on_start) == 1 &&
+         answer.scope == 0 && answer.needs_inputs == 1 && (answer.needs_outputs == 1 || !torch.has_values) &&
+         std::ranges::all_of(bytes_in(room).subspan(sizeof answer), is_zero);
+}
+
+}  // namespace
+
+void observe_all_but_views() { has_replaced_kernels = true; }
+
+void observe_less(const LoadedObject& library, OnStart* on_start) {
+  using binary::torch_symbol::kGetStepCallbacks;
+  dispatch = {first_definition<StepCallbacks*(StepCallbacks*, std::uint8_t)>(kGetStepCallbacks),
+              first_definition<bool()>(binary::torch_symbol::kIsGradEnabled), on_start};
+  if (dispatch.get_callbacks == nullptr || dispatch.is_grad_enabled == nullptr || !has_known_callbacks())
+    return;
+
+  // The library calls its own operators through imports too.
+  const std::vector<Import> imports = imports_of(library, [](std::string_view symbol) {
+    return symbol == kGetStepCallbacks || need_of(symbol) != Need::kEverything;
+  });
+  auto* operators = new std::vector<OperatorCode>();
+  for (const Import& import : imports) {
+    if (import.symbol != kGetStepCallbacks)
+      operators->push_back({library.bytes_of(import.symbol), need_of(import.symbol)});
+  }
+  dispatch.operators = operators;
+  for (const Import& import : imports) {
+    if (import.symbol == kGetStepCallbacks)
+      rebind(library, import, reinterpret_cast<void*>(get_fewer_callbacks));
+  }
+}
+
+}  // namespace kspy::shim

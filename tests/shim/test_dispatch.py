@@ -1,0 +1,102 @@
+"""What kspy spares a real PyTorch of observing, and that neither the program nor the records lose by it."""
+
+import json
+import textwrap
+
+import pytest
+
+from harness import torch_on_mock
+
+# The first launch makes kspy add its observer.
+PRELUDE = """
+import json
+from torch import nn
+x = on_gpu(torch.ones(2, 3))
+launch_on(x)
+
+@contextlib.contextmanager
+def replaced(name):
+    '''Gives the operator a kernel that launches by itself.'''
+    def kernel(tensor, **keywords):
+        launch_on(tensor)
+        return torch.ones(1)
+    with torch.library._scoped_library("aten", "IMPL") as kernels:
+        kernels.impl(name, kernel, "CPU")
+        yield
+"""
+
+
+def traced(pytorch, source, option):
+    run = pytorch.trace(torch_on_mock(PRELUDE + textwrap.dedent(source)), {option: True})
+    assert run.messages == []
+    return run
+
+
+@pytest.mark.parametrize("option", ["ops", "tensors"])
+def test_only_kspys_own_observer_is_spared(pytorch, option):
+    source = """
+        def profiled():
+            weight = torch.ones(3, 3, requires_grad=True)
+            with torch.profiler.profile(record_shapes=True) as profile:
+                nn.functional.linear(x.view(1, 2, 3), weight).double()[0].t().sum().backward()
+            return [[event.name, event.input_shapes] for event in profile.events()]
+        first = profiled()
+        for _ in range(20): x.double(), x.t(), x.clone(), torch.empty(1), nn.functional.linear(x, x)
+        print(json.dumps([first, profiled()]))
+        with replaced("t"):
+            x.t()
+            with torch.profiler.profile(): x.t()
+        with replaced("clone"):
+            x.clone(), x.clone()
+        """
+    run = traced(pytorch, source, option)
+    first, later = json.loads(run.stdout)
+    assert first == later
+    assert ["aten::t", [[2, 3]]] in later and ["aten::view", [[2, 3], []]] in later
+    assert [(launch.get("op"), launch.get("op_shapes")) for launch in run.launches[1:]] == [
+        ("aten::t" if option == "tensors" else None, None),
+        ("aten::t", [[2, 3]]),
+        ("aten::clone", None),
+        ("aten::clone", [[2, 3], []]),
+    ]
+
+
+def test_a_kernel_that_is_replaced_from_the_start_loses_nothing(pytorch):
+    source = """
+        with replaced("clone"):
+            for _ in range(20): x.clone()
+        """
+    launches = traced(pytorch, source, "tensors").launches[1:]
+    assert [launch["op_args"][0]["tensor"]["shape"] for launch in launches] == [[2, 3]] * 20
+
+
+def test_later_steps_have_the_records_of_the_first(pytorch):
+    source = """
+        from torch.utils.checkpoint import checkpoint
+        class Rows(nn.Module):
+            def forward(self, x): return x[:2]
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.rows, self.act = nn.Linear(3, 3), Rows(), nn.Tanh()
+            def forward(self, x): return self.act(self.rows(self.up(x).repeat(2, 1)))
+        model = model_on_gpu(nn.ModuleDict({"plain": Block(), "again": Block()}))
+        model.forward = lambda x: checkpoint(model.again, model.plain(x), use_reentrant=True).sum()
+
+        # These launch from their own operators, as on a GPU.
+        def kernel(*arguments):
+            launch_on(*tensors_in(arguments))
+            return torch.ones(arguments[1] if isinstance(arguments[1], list) else arguments[1].shape)
+        with torch.library._scoped_library("aten", "IMPL") as kernels:
+            kernels.impl("slice_backward", kernel, "CPU"), kernels.impl("tanh_backward", kernel, "CPU")
+            for _ in range(20): model(x).backward()
+        """
+    launches = traced(pytorch, source, "tensors").launches[1:]
+    assert [(launch["op"], launch["layer"]) for launch in launches] == [
+        ("aten::tanh_backward", "again.act"),
+        ("aten::slice_backward", "again.rows"),
+        ("aten::tanh_backward", "plain.act"),
+        ("aten::slice_backward", "plain.rows"),
+    ] * 20
+    facts = [(launch["op_parents"], launch["op_shapes"], launch["op_args"]) for launch in launches]
+    assert facts == facts[:4] * 20
