@@ -10,7 +10,7 @@
 
 namespace kspy::check {
 
-// As in the `checks` of a `process` record.
+// As in the `check_options` of a `process` record.
 constexpr std::string_view kLocateOption = "--locate", kSyncOption = "--sync",
                            kFiniteOption = "--check-finite", kInfinityOption = "--check-inf";
 

@@ -99,7 +99,7 @@ struct Coverage : Record {
                                         "For each checking option, before the `end`. A later one replaces it";
   static constexpr void fields(auto& field) {
     Record::fields(field);
-    field("option", &Coverage::option, kAlways, "As in the `checks` of the `process`");
+    field("option", &Coverage::option, kAlways, "As in the `check_options` of the `process`");
     field("checked", &Coverage::checked, kAlways, "How many launches it has checked in full so far");
     field("unchecked", &Coverage::unchecked, kIfSet, "The others");
   }

@@ -380,7 +380,7 @@ struct Module {
   std::optional<std::vector<std::string>> architectures;
   std::string code_error;
 
-  static constexpr std::string_view kName = "module";
+  static constexpr std::string_view kName = "image";
   static constexpr void fields(auto& field) {
     field("path", &Module::path, kIfSet);
     field("loaded_by", &Module::loaded_by, kIfSet,
@@ -422,12 +422,12 @@ struct Limits {
           "The kernel's at that moment, which `cudaFuncSetAttribute` raises");
     field("required_cluster", &Limits::required_cluster, kIfSet);
     field("needs_cluster", &Limits::needs_cluster, kIfSet);
-    field("non_portable_cluster", &Limits::non_portable_cluster, kIfSet,
+    field("non_portable_size", &Limits::non_portable_cluster, kIfSet,
           "The kernel takes only that cluster, must be given some cluster, or may have one of over 8 blocks");
     field("max_cluster_blocks", &Limits::max_cluster_blocks, kIfSet);
     field("blocks_per_multiprocessor", &Limits::blocks_per_multiprocessor, kIfSet,
           "How many of this launch's blocks fit, if it has a cluster or is cooperative");
-    field("module", &Limits::module, kIfSet, "Where the kernel's code is");
+    field("image", &Limits::module, kIfSet, "Where the kernel's code is");
   }
 };
 

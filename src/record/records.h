@@ -28,7 +28,7 @@ struct Process : Record {
     field("command", &Process::command, kAlways, "With its [secrets masked](command-line.md#secrets)");
     field("versions", &Process::versions, kAlways, "Of `kspy`");
     field("collector_pid", &Process::collector_pid, kIfSet, "The process that wrote the log", kNotNegative);
-    field("checks", &Process::checks, kIfSet, "The checking options that were on, such as `--locate`");
+    field("check_options", &Process::checks, kIfSet, "The checking options that were on, such as `--locate`");
   }
 };
 
@@ -51,7 +51,7 @@ struct Notice : Record {
                                     kWhen = "The process's records lack some detail, and no launch";
   static constexpr void fields(auto& field) {
     shared_fields(field);
-    field("module", &Notice::module, kIfSet, "For a `load_failure`, [the code](findings.md#the-limits)");
+    field("image", &Notice::module, kIfSet, "For a `load_failure`, [the code](findings.md#the-limits)");
   }
   static constexpr void shared_fields(auto& field) {
     Record::fields(field);

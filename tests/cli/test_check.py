@@ -16,7 +16,7 @@ REFUSED = launch("k", grid=[0, 1, 1], status="CUDA_ERROR_INVALID_VALUE")
 
 def checked(records, coverage=(COVERAGE,), **keywords):
     opening, *rest = process([*records, *coverage], **keywords)
-    return [opening | {"checks": ["--locate"]}, *rest]
+    return [opening | {"check_options": ["--locate"]}, *rest]
 
 
 def finding(kind, label="k", at=0, **more):
@@ -148,7 +148,7 @@ def test_logs_of_the_first_version(tracer):
 
 def test_a_library_of_nvidias_may_fall_back_on_another_kernel(tracer):
     tried = launch(
-        "engine", status="CUDA_ERROR_INVALID_VALUE", limits={"module": {"path": "/lib/libcudnn_ops.so.9"}}
+        "engine", status="CUDA_ERROR_INVALID_VALUE", limits={"image": {"path": "/lib/libcudnn_ops.so.9"}}
     )
     assert found(tracer, checked([tried, launch("other")]), status=0)[0]["severity"] == "advice"
     assert found(tracer, checked([tried, launch("other", tid=12)]))[0]["severity"] == "error"

@@ -102,7 +102,7 @@ def test_a_run_says_what_it_checked(driver):
     options = {"sync": True, "skip": 1}
     run = driver.trace(script("launch_tags(3)"), options, {"MOCK_MAY_WAIT": "1"})
     (coverage,) = of_type(run.records, "coverage")
-    assert run.records[0]["checks"] == ["--sync"] and (coverage["option"], coverage["checked"]) == (
+    assert run.records[0]["check_options"] == ["--sync"] and (coverage["option"], coverage["checked"]) == (
         "--sync",
         2,
     )
