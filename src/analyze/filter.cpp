@@ -143,12 +143,30 @@ bool LogFilter::has_tensor(const record::Launch& launch) {
   has_seen_arguments_ |= launch.args.has_value();
   bool has_matched = false;
   for (const Mention& each : mentions_of(launch)) {
-    if (!unmatched_.empty()) tensors_.add(each.name);
+    if (!unmatched_.empty()) {
+      tensors_.add(each.name);
+      note_if_tied(launch.layer.value_or(""), each.name);
+    }
     if (each.buffer_id) buffer_ids_.add(*each.buffer_id);
     has_matched |= any_matches(queries_.tensors,
                                [&](const auto& query) { return query.matches(each.name, each.buffer_id); });
   }
   return has_matched;
+}
+
+// A log has only the first name of a tied weight. But a layer that uses another's weight gives the second
+// away.
+void LogFilter::note_if_tied(std::string_view layer, std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  if (layer.empty() || dot == std::string_view::npos || name.ends_with(".grad") ||
+      name.starts_with(fmt::format("{}.", layer)))
+    return;
+  const std::string alias = fmt::format("{}{}", layer, name.substr(dot));
+  for (const record::TensorQuery& query : queries_.tensors) {
+    if (!query.matches(alias, std::nullopt) || tied_hints_.contains(&query)) continue;
+    tied_hints_[&query] =
+        fmt::format("A tied weight has only its first name, and layer '{}' uses '{}'", layer, name);
+  }
 }
 
 void LogFilter::finish() const {
@@ -200,6 +218,7 @@ std::string LogFilter::hint_for(const binary::KernelQuery& query) const {
 }
 
 std::string LogFilter::hint_for(const record::TensorQuery& query) const {
+  if (const auto tied = tied_hints_.find(&query); tied != tied_hints_.end()) return tied->second;
   if (!query.is_buffer() && !tensors_.empty()) return closest_or(tensors_, query.text(), "");
   if (!has_seen_arguments_) return "None has its arguments, as after kspy run --args none";
   if (!query.is_buffer()) return "No tensor has a name. kspy run --tensors records those of a PyTorch model";

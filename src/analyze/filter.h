@@ -56,6 +56,8 @@ class LogFilter {
   bool has_layer(const record::Launch& launch);
   bool has_tensor(const record::Launch& launch);
 
+  void note_if_tied(std::string_view layer, std::string_view name);
+
   void explain_ranks() const;
   void explain_names() const;
   std::string hint_for(const binary::KernelQuery& query) const;
@@ -72,6 +74,7 @@ class LogFilter {
   Bounds seqs_, buffer_ids_;
   record::SeenNames labels_, ranges_, layers_, tensors_;
   std::map<std::string, record::SeenNames, std::less<>> labels_by_op_;
+  std::map<const record::TensorQuery*, std::string> tied_hints_;
 };
 
 }  // namespace kspy::analyze

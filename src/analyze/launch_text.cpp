@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "analyze/tensor_text.h"
+#include "record/passes.h"
 #include "record/reader.h"
 #include "record/writer.h"
 
@@ -82,6 +83,31 @@ void write_arguments(Text& line, const std::vector<record::Argument>* arguments,
   line << ')';
 }
 
+// They name the module and the operation, and much else.
+bool is_range_of_xla(std::string_view range) {
+  return range.starts_with("TSL:XlaModule:") || range.starts_with("TSL:Thunk:");
+}
+
+constexpr std::string_view kBackwardPass = "backward", kRecomputedPass = "recomputed";
+
+std::string_view pass_in_pytorch(const record::KernelCall& launch) {
+  if (launch.op_parents && std::ranges::count(*launch.op_parents, record::kRecomputed) > 0)
+    return kRecomputedPass;
+  const bool is_backward =
+      record::is_autograd_step(launch.op.value_or("")) ||
+      (launch.op_parents && std::ranges::any_of(*launch.op_parents, record::is_autograd_step));
+  return is_backward ? kBackwardPass : "";
+}
+
+std::string_view pass_in_jax(const record::KernelCall& launch) {
+  if (!launch.op_args || launch.op_args->empty()) return "";
+  std::string_view name = jax_name_in(launch.op_args->back());
+  name = name.substr(0, name.find(';'));
+  const auto has = [&](std::string_view text) { return name.find(text) != std::string_view::npos; };
+  if (has("/rematted_computation/")) return kRecomputedPass;
+  return has("/transpose(") || has("(transpose(") ? kBackwardPass : "";
+}
+
 // Says how long the launch took, and who made it. Where the operator leads the line, the kernel comes here.
 void write_comment(Text& line, const record::KernelCall& launch, const std::optional<Operation>& operation,
                    bool shows_all) {
@@ -98,8 +124,13 @@ void write_comment(Text& line, const record::KernelCall& launch, const std::opti
       line << ')';
     }
   }
-  if (launch.ranges && !launch.ranges->empty())
-    write_joined(next_part() << "in ", *launch.ranges, "/", write_printable);
+  if (launch.ranges) {
+    bool is_first = true;
+    for (const std::string& range : *launch.ranges) {
+      if (launch.op && !shows_all && is_range_of_xla(range)) continue;
+      (std::exchange(is_first, false) ? next_part() << "in " : line << '/') << printable(range);
+    }
+  }
   if (launch.caller && !launch.caller->empty()) next_part() << "at " << printable(*launch.caller);
 }
 
@@ -150,11 +181,11 @@ std::string launch_text(const record::KernelCall& launch, std::span<const record
 }
 
 std::string layer_text(const record::KernelCall& launch) {
-  if (launch.layer.value_or("").empty()) return "";
-  const auto is_autograd = [](std::string_view op) { return op.starts_with("autograd::engine::"); };
-  const bool is_backward = is_autograd(launch.op.value_or("")) ||
-                           (launch.op_parents && std::ranges::any_of(*launch.op_parents, is_autograd));
-  return printable(*launch.layer) + (is_backward ? " backward" : "");
+  std::string_view pass = pass_in_jax(launch);
+  // Many JAX programs have no layers at all.
+  if (launch.layer.value_or("").empty()) return std::string(pass);
+  if (pass.empty()) pass = pass_in_pytorch(launch);
+  return fmt::format("{}{}{}", printable(*launch.layer), pass.empty() ? "" : " ", pass);
 }
 
 std::string gemm_shape(const record::Gemm& gemm) {

@@ -16,7 +16,7 @@ void write_launch(Text& line, const record::KernelCall& launch, const LineContex
 // The same as a string, for a finding.
 std::string launch_text(const record::KernelCall& launch, std::span<const record::NamedValue> constants);
 
-// Its layer, and whether autograd runs it: "model.norm backward". Empty if it has no layer.
+// Its layer and its pass, as in "model.norm backward" or "model.norm recomputed". It can be empty.
 std::string layer_text(const record::KernelCall& launch);
 
 // "64x128 @ 128x32".

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <charconv>
+
 #include "analyze/tensor_text.h"
 #include "record/writer.h"
 
@@ -28,6 +30,11 @@ constexpr auto kEvidentOptions = std::to_array<std::string_view>(
 constexpr auto kUsuallyTrue = std::to_array<std::string_view>(
     {"center", "compute_uv", "compute_v", "count_include_pad", "full_matrices", "include_self", "largest",
      "left", "pivot", "some", "sorted", "unbiased", "upper"});
+// ATen's scalars that are operands, so that `false` is a value and no flag that is off.
+constexpr auto kScalarOperands = std::to_array<std::string_view>(
+    {"element", "fill_value", "max", "min", "other", "s", "scalar", "self", "test_element", "value"});
+// How far past its workspace a library is taken to lay out its arrays.
+constexpr std::uint64_t kMaxBytesPastWorkspace = std::uint64_t{1} << 20;
 
 bool is_one_of(std::string_view name, std::span<const std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -151,6 +158,29 @@ std::string argument_scalar_text(const Argument& scalar) {
   return scalar.inferred ? text + '?' : text;
 }
 
+// A foreach operator has a scalar for each tensor, and mostly the same.
+std::string foreach_value_text(const NamedValue& value) {
+  if (!value.values || value.values->size() < 2 ||
+      std::ranges::count(*value.values, value.values->front()) < std::ssize(*value.values))
+    return value_text(value);
+  return fmt::format("[{} x {}{}]", value_text({.value = value.values->front()}), value.values->size(),
+                     value.truncated ? ", ..." : "");
+}
+
+std::uint64_t address_in(const Argument& pointer) {
+  std::uint64_t address = 0;
+  const auto* text = std::get_if<std::string_view>(&pointer.value);
+  if (text != nullptr && text->starts_with("0x"))
+    std::from_chars(text->begin() + 2, text->end(), address, 16);
+  return address;
+}
+
+bool lies_past(const Argument& pointer, const Argument& workspace) {
+  if (!workspace.workspace || !workspace.buffer) return false;
+  const std::uint64_t end = address_in(workspace) - workspace.buffer->offset + workspace.buffer->size;
+  return address_in(pointer) - end < kMaxBytesPastWorkspace;
+}
+
 class OperationBuilder {
  public:
   OperationBuilder(const record::KernelCall& launch, const LineContext& context)
@@ -159,6 +189,7 @@ class OperationBuilder {
   Operation build(const std::vector<Argument>* arguments) {
     if (arguments != nullptr) leaves_.add(*arguments, nullptr);
     drop_copies();
+    const std::size_t past_workspace = drop_places_past_workspaces();
     drop_places_in_workspaces();
     has_shapes_ = std::ranges::any_of(
         leaves_.pointers, [](const Leaf& each) { return each.self->tensor && each.self->tensor->shape; });
@@ -167,6 +198,7 @@ class OperationBuilder {
     if (operation_.has_gemm) add_gemm(*launch_.gemm);
     choose_indices();
     add_pointers();
+    if (past_workspace > 0) operation_.used.push_back(fmt::format("{} past the workspace", past_workspace));
     if (operation_.is_operator) {
       add_operator_arguments(unseen_operands(launch_, arguments));
     } else if (!operation_.has_gemm) {
@@ -203,6 +235,22 @@ class OperationBuilder {
     std::erase_if(leaves_.pointers, [&](const Leaf& each) {
       return is_workspace(each) && !each.self->tensor && each.is_scanned() &&
              !shown.insert(each.self->buffer->id).second;
+    });
+  }
+
+  // cuSOLVER works out where each of its arrays would lie, also those that it has asked for no room for. The
+  // tensor that was once there has nothing to do with the launch. Returns how many it dropped.
+  std::size_t drop_places_past_workspaces() {
+    const auto is_in_freed = [](const Leaf& each) { return each.self->buffer && each.self->buffer->freed; };
+    if (launch_.graph || !launch_.op.value_or("").starts_with("aten::") ||
+        std::ranges::none_of(leaves_.pointers, is_in_freed))
+      return 0;
+    const std::vector<Leaf> all = leaves_.pointers;
+    return std::erase_if(leaves_.pointers, [&](const Leaf& each) {
+      const Argument& pointer = *each.self;
+      const bool is_operand = pointer.tensor && pointer.tensor->shape;
+      return is_in_freed(each) && pointer.buffer->offset != 0 && !is_operand && !is_wanted(pointer) &&
+             std::ranges::any_of(all, [&](const Leaf& other) { return lies_past(pointer, *other.self); });
     });
   }
 
@@ -281,11 +329,25 @@ class OperationBuilder {
     list_pointers(tells_apart ? operation_.used : operation_.given, is_unknown);
   }
 
+  // The layer has the rest of the name. That of a copy of an argument is the argument's, with no primitive.
+  void add_primitive(std::string_view name) {
+    name = name.substr(0, name.find(';'));
+    if (name.starts_with("jit(") && !name.ends_with(')'))
+      operation_.given.push_back(with_role("primitive", printable(name.substr(name.rfind('/') + 1))));
+  }
+
   void add_operator_arguments(const std::vector<const NamedValue*>& unseen) {
     for (const NamedValue& each : *launch_.op_args) {
       if (holds_tensors(each) && std::ranges::count(unseen, &each) == 0) continue;
-      const std::string text = value_text(each);
-      const bool is_off = text == "[]" || (text == "false" && !is_one_of(each.name, kUsuallyTrue));
+      if (const std::string_view name = jax_name_in(each); !name.empty()) {
+        add_primitive(name);
+        continue;
+      }
+      const std::string text = launch_.op.value_or("").starts_with("aten::_foreach_")
+                                   ? foreach_value_text(each)
+                                   : value_text(each);
+      const bool is_off = text == "[]" || (text == "false" && !is_one_of(each.name, kUsuallyTrue) &&
+                                           !is_one_of(each.name, kScalarOperands));
       if (!is_off && !is_neutral_factor(each.name, text) && !goes_without_saying(each.name, text))
         operation_.given.push_back(with_role(each.name, text));
     }
@@ -339,6 +401,11 @@ std::string Operation::text() const {
   if (!written.empty()) text += fmt::format(" -> {}", fmt::join(written, ", "));
   if (!used.empty()) text += fmt::format(" using {}", fmt::join(used, ", "));
   return text;
+}
+
+std::string_view jax_name_in(const NamedValue& value) {
+  const auto* text = std::get_if<std::string>(&value.value);
+  return text != nullptr && value.name == "op_name" ? std::string_view(*text) : "";
 }
 
 std::vector<const NamedValue*> unseen_operands(const record::KernelCall& launch,

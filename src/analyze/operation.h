@@ -28,6 +28,9 @@ struct Operation {
   std::string text() const;
 };
 
+// JAX's name for an HLO operation, such as `jit(step)/jvp(MLP)/mul`, if the value is that. Otherwise empty.
+std::string_view jax_name_in(const record::NamedValue& value);
+
 // The operator's tensors, if they must stand in for the launch's own pointers. A convolution's main kernel,
 // for one, may work only on copies in its workspace.
 std::vector<const record::NamedValue*> unseen_operands(const record::KernelCall& launch,

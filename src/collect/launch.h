@@ -26,7 +26,8 @@ struct Kernel {
   bool may_launch_from_device = false;
   bool has_plain_names = false;  // They need no escapes in JSON.
   std::vector<binary::Param> params;
-  std::vector<record::NamedValue> constants;  // Triton's.
+  std::vector<record::NamedValue> constants;                   // Triton's.
+  std::map<std::uint32_t, std::string_view> access_by_offset;  // Under --tensors, what Triton's code does.
   wire::KernelEvent event{};
   mutable std::shared_ptr<const record::Limits>
       last_limits;  // Spares a repeated refusal from reading the image.

@@ -482,11 +482,12 @@ void ProcessTrace::add_blind_spot(std::string_view kind, std::string_view messag
 }
 
 void ProcessTrace::flush() {
-  if (state_.tensors.has_met_unreadable()) {
+  if (const std::string& first = state_.tensors.first_unreadable(); !first.empty()) {
     state_.add_notice(
         "tensors",
         "--tensors cannot describe sparse, nested, quantized or meta tensors, or a subclass that "
-        "wraps others. Those have less detail");
+        "wraps others. Those have less detail. The first: " +
+            first);
   }
   for (const std::string& cause : state_.kernels.images().take_failures()) {
     state_.add_notice("image_lost",

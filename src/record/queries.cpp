@@ -35,12 +35,33 @@ std::size_t edits_to_part(std::string_view query, std::string_view name) {
   return fewest;
 }
 
+std::vector<std::string_view> parts_of(std::string_view path) {
+  std::vector<std::string_view> parts;
+  for (std::size_t start = 0; start <= path.size(); start += parts.back().size() + 1)
+    parts.push_back(path.substr(start, path.find('.', start) - start));
+  return parts;
+}
+
+// Each part of `query` counts against the nearest part of `name`, so `q.weight` is near
+// `q.base_layer.weight`. A part that lies within another is nearer than one with a typo.
+std::size_t distance_by_parts(std::string_view query, std::string_view name) {
+  const std::vector<std::string_view> parts = parts_of(name);
+  std::size_t sum = 0;
+  for (const std::string_view wanted : parts_of(query)) {
+    std::size_t least = SIZE_MAX;
+    for (const std::string_view part : parts)
+      least = std::min(least, 2 * edits_to_part(wanted, part) + (wanted.size() == part.size() ? 0 : 1));
+    sum += least;
+  }
+  return sum;
+}
+
 }  // namespace
 
 TensorQuery::TensorQuery(std::string_view text) : path_(text) {
   constexpr std::string_view kPrefix = "buf";
   if (text.starts_with(kPrefix))
-    buffer_id_ = binary::whole_number<std::uint64_t>(text.substr(kPrefix.size()));
+    buffer_id_ = binary::whole_number<std::uint64_t>(text.substr(0, text.find('+')).substr(kPrefix.size()));
 }
 
 bool TensorQuery::matches(std::string_view name, std::optional<std::uint64_t> buffer_id) const {
@@ -78,13 +99,15 @@ std::string SeenNames::closest_to(std::string_view query) const {
   constexpr std::string_view kRegex = "regex:";
   query = query.substr(query.starts_with(kRegex) ? kRegex.size() : 0, kMaxComparedBytes);
   // Of equally near names, the shortest has the least that the user did not ask for.
-  std::set<std::tuple<std::size_t, std::size_t, std::string_view>> closest;
+  std::set<std::tuple<std::size_t, std::size_t, std::size_t, std::string_view>> closest;
+  const bool is_path = query.find('.') != std::string_view::npos;
   for (const std::string& name : names_) {
-    closest.emplace(edits_to_part(query, name), name.size(), name);
+    closest.emplace(is_path ? distance_by_parts(query, name) : 0, edits_to_part(query, name), name.size(),
+                    name);
     if (closest.size() > kClosestShown) closest.erase(std::prev(closest.end()));
   }
   std::string list;
-  for (const auto& [edits, size, name] : closest)
+  for (const auto& [by_parts, edits, size, name] : closest)
     list += fmt::format("{}'{}'", list.empty() ? "" : ", ", name);
   return list;
 }

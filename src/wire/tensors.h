@@ -6,7 +6,7 @@
 namespace kspy::wire {
 
 enum class ValueKind : std::uint8_t {
-  kNone,  // Also whatever kspy does not describe, such as a generator.
+  kNone,
   kBool,
   kInt,
   kDouble,
@@ -14,7 +14,9 @@ enum class ValueKind : std::uint8_t {
   kString,  // `count` bytes follow, padded to whole words.
   kList,    // `count` values follow.
   kTensor,  // `bits` is its storage's address. Its storage offset follows, then `count` sizes and strides.
-  kUnreadable,  // A tensor that is not strided memory. `bits` is its c10::DeviceType.
+  kUnreadable,  // A tensor of another class, such as a sparse one or vmap's. `bits` is its c10::DeviceType.
+  kHollow,      // Likewise, a meta tensor or a subclass that wraps others. It has no memory.
+  kObject,      // Anything else, such as a generator.
 };
 
 // A c10::IValue.

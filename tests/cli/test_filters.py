@@ -32,7 +32,9 @@ def by_summary(tracer, *words):
 
 
 def by_picture(tracer, *words):
-    return re.findall(r'label="\d+: (\w+)[^"]*"\]', tracer.kspy("export", "--format=dot", *words).stdout)
+    return re.findall(
+        r'label="\d+: (?:aten::\w+\\n)?(\w+)[^"]*"\]', tracer.kspy("export", "--format=dot", *words).stdout
+    )
 
 
 def by_timeline(tracer, *words):
@@ -79,6 +81,23 @@ def test_a_filter_means_what_it_does_in_a_run(mock, words):
     mock.kspy("run", "-o", "whole", *program)
     mock.kspy("run", "-o", "part", words, *program)
     assert by_print(mock, words, "whole") == by_print(mock, "part")
+
+
+def test_a_weight_is_near_by_the_parts_of_its_path_or_by_the_layer_that_it_is_tied_to(tracer):
+    lora, base, norm = "att.q.lora_A.default.weight", "att.q.base_layer.weight", "layer_norm.weight"
+    records = [
+        launch(args=[pointer(1, tensor(4, name=name))]) for name in (lora, base, norm, "up_proj.weight")
+    ]
+    save(
+        tracer.log, process([*records, launch(layer="head", args=[pointer(2, tensor(4, name="emb.weight"))])])
+    )
+    for query, said in {
+        "lora_A.weight": f"log: '{lora}', ",
+        "q.weight": f"log: '{base}', '{lora}', ",
+        "up.weight": "log: 'up_proj.weight', ",
+        "head.weight": "A tied weight has only its first name, and layer 'head' uses 'emb.weight'",
+    }.items():
+        assert said in tracer.kspy("print", "--tensor", query, tracer.log).stderr
 
 
 @pytest.mark.parametrize(

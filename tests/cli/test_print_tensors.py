@@ -92,6 +92,32 @@ def test_a_false_flag_stays_if_it_is_usually_true(printed):
     ]
 
 
+def test_a_false_operand_stays_and_a_scalar_for_each_tensor_shows_once(printed):
+    records = [
+        launch(op="aten::fill_", op_args=named(value=False)),
+        launch(op="aten::_foreach_div_", op_args=named(scalars=[0.5] * 3)),
+        launch(op="aten::_foreach_div_", op_args=named(scalars=[0.5, 2])),
+    ]
+    assert [line.partition("  //")[0] for line in printed(records)] == [
+        "aten::fill_(value=false)",
+        "aten::_foreach_div_(scalars=[0.5 x 3])",
+        "aten::_foreach_div_(scalars=[0.5, 2])",
+    ]
+
+
+def test_an_address_just_past_a_workspace_is_not_called_freed(printed):
+    def freed(address, at):
+        place = {"id": 9, "kind": "tensor", "offset": at, "size": 32768, "freed": True}
+        return {"value": hex(address), "buffer": place}
+
+    base = 7 << 32
+    arguments = [pointer(7, workspace=True), freed(base + 33024, 512), freed(base + 34048, 1536)]
+    arguments += [freed(base + 8192, 0), freed(base - 512, 64)]
+    solve, own = printed([launch(op=op, op_args=named(n=1), args=arguments) for op in ("aten::lu", "my::lu")])
+    assert "using workspace buf7, buf9(freed), buf9+64(freed), 2 past the workspace  //" in solve
+    assert own.count("(freed)") == 4
+
+
 def test_a_reduction_has_its_dimension_and_not_its_configuration(printed, llama):
     origin = {
         "op": "aten::mean",
@@ -271,13 +297,13 @@ def test_the_timeline_nests_layers_and_names_tensors(tracer):
 
 def test_the_picture_names_layers_and_weights_and_greys_what_was_not_chosen(tracer):
     picture = tracer.kspy("export", "--format=dot", "--layer=up", save(tracer.log, process(MLP))).stdout
-    product = r"1: product\n4x8 @ 8x16\nmlp.up"
+    product = r"1: aten::mm\nproduct\n4x8 @ 8x16\nmlp.up"
     assert {edge[:3] for edge in edges_of(picture)} == {
         (r"0: cast\nmlp", product, r"float32[4, 8]\n 128 B"),
         (r"input\nmlp.up.weight", product, r"float32[16, 8].T\n 512 B"),
     }
     assert [
-        "#999999" in line for line in picture.splitlines() if ": product" in line or ": cast" in line
+        "#999999" in line for line in picture.splitlines() if ": aten::mm" in line or ": cast" in line
     ] == [False, True]
 
 

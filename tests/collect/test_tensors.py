@@ -141,6 +141,45 @@ def test_names_follow_their_weights(pytorch):
     ]
 
 
+def test_a_model_that_changes_with_no_operator_between_its_calls(pytorch):
+    source = """
+        def linear(): return model_on_gpu(nn.Linear(4, 4, bias=False))
+        m, extra = nn.Sequential(linear(), linear()), linear()
+        with torch.no_grad(), launching():
+            mark("first"); m(x)
+            m[0], m[1] = m[1], m[0]
+            mark("modules"); m(x)
+            m[0].weight, m[1].weight = m[1].weight, m[0].weight
+            mark("weights"); m(x)
+            m.append(extra)
+            mark("appended"); m(x)
+        """
+    parts = by_mark(pytorch.trace(with_model(source), TENSORS))
+    for name, count in {"first": 2, "modules": 2, "weights": 2, "appended": 3}.items():
+        shown = [(launch.get("layer"), *names([launch])) for launch in parts[name]]
+        assert shown == [(str(index), f"{index}.weight") for index in range(count)], name
+
+
+def test_a_checkpoints_forward_pass_is_told_from_the_backward_one(pytorch):
+    source = """
+        from torch.utils.checkpoint import checkpoint
+        x.requires_grad_()
+        with launching():
+            for is_reentrant in True, False:
+                checkpoint(model.layers[0], x, use_reentrant=is_reentrant).sum().backward()
+            torch.autograd.grad(model.layers[0](x).sum(), x, create_graph=True)
+        """
+    pytorch.trace(with_model(source), TENSORS)
+    lines = pytorch.kspy("print", pytorch.log).stdout.splitlines()
+    forward, again = "act: aten::gelu", "act recomputed: aten::gelu"
+    starts = [line.partition("(")[0] for line in lines]
+    assert [start for start in starts if "act" in start][:7] == [
+        *(forward, again, "act backward: aten::gelu_backward") * 2,
+        forward,
+    ]
+    assert not any("recomputed" in start for start in starts[len(starts) - starts[::-1].index(forward) :])
+
+
 OPERATORS = """
 ours = torch.library.Library("ours", "DEF")
 def define(schema, function):
@@ -243,6 +282,30 @@ def test_what_could_mislead(pytorch):
     assert [launch.get("layer") for launch in parts["backward"] if launch["op"] == "aten::sin"] == [None] * 2
 
 
+def test_an_rnn_with_flat_weights_and_a_reserve_space(pytorch):
+    source = """
+        symbol = "_Z3rnnPKfS0_PfS1_Pi"
+        params = ", ".join(f".param .u64 p{index}" for index in range(5))
+        kernel = load(symbol, f".version 8.0 .entry {symbol}({params}) {{}}".encode())
+        def rnn(weights, flat, reserve):
+            given = weights[1], weights[0][1], reserve, reserve[8:], reserve
+            launch(kernel, *(ctypes.c_void_p(each.data_ptr()) for each in given))
+        define("rnn(Tensor[] weights, Tensor flat, Tensor reserve) -> ()", rnn)
+        flat, reserve, cell = fresh(8), fresh(64, dtype=torch.uint8), nn.Module()
+        cell.ih, cell.hh = map(nn.Parameter, flat.view(2, 2, 2))
+        cell.forward = lambda: torch.ops.ours.rnn([cell.ih, cell.hh], flat, reserve)
+        cell()
+        """
+    (launch,) = pytorch.trace(with_model(OPERATORS + textwrap.dedent(source)), TENSORS).launches
+    assert tensors(launch) == [
+        {"dtype": "float32", "shape": [2, 2], "strides": [2, 1], "name": "hh"},
+        {"dtype": "float32", "name": "ih"},
+        *[{"dtype": "float32"}] * 2,
+        {"dtype": "uint8", "shape": [64], "strides": [1]},
+    ]
+    assert [entry.get("access") for entry in pointers(launch)] == ["read", "read", None, None, None]
+
+
 def test_tritons_launch_takes_no_gil_inside_another_tools_wrapper(pytorch):
     """A module that has run no operator gets its layer only if its launch takes the GIL."""
     source = """
@@ -331,6 +394,23 @@ def test_the_compilers_fake_tensors_give_no_message(pytorch):
         assert (len(run.launches), len(run.messages)) == (2 + messages, messages), run.messages
 
 
+def test_vmap_gives_no_message_and_an_object_is_not_none(pytorch):
+    source = """
+        def double(a):
+            launch_on(a, out := fresh(*a.shape))
+            return out
+        define("double(Tensor a) -> Tensor", double)
+        torch.library.register_vmap("ours::double", lambda _, axes, a: (torch.ops.ours.double(a), axes[0]))
+        torch.vmap(torch.ops.ours.double)(x)
+        define("draw(Generator? given, Generator? absent) -> ()", lambda *_: launch_on(x))
+        torch.ops.ours.draw(torch.Generator(), None)
+        """
+    run = pytorch.trace(with_model(OPERATORS + textwrap.dedent(source)), TENSORS)
+    mapped, drawn = run.launches
+    assert (run.messages, tensors(mapped)[0]["shape"]) == ([], [5, 4])
+    assert drawn["op_args"] == [{"name": "given", "value": "<object>"}, {"name": "absent"}]
+
+
 def test_unusual_tensors_give_less_and_one_message(pytorch):
     source = """
         from torch._subclasses.fake_tensor import FakeTensorMode
@@ -354,9 +434,11 @@ def test_unusual_tensors_give_less_and_one_message(pytorch):
             mark("after"); model(x)
         """
     run = pytorch.trace(with_model(OPERATORS + textwrap.dedent(source)), TENSORS)
-    assert [launch.get("op_args", [{"name": "a"}]) for launch in run.launches[:5]] == [[{"name": "a"}]] * 5
+    unread = [{"name": "a", "value": "<tensor>"}]
+    assert [launch.get("op_args", unread) for launch in run.launches[:5]] == [unread] * 5
     (notice,) = of_type(run.records, "notice")
     assert run.messages == ["kspy: " + notice["message"]] and "sparse" in notice["message"]
+    assert notice["message"].endswith("The first: a tensor of ours::take")
     first = by_mark(run)["after"][0]
     assert (first["layer"], tensors(first)[0]["name"]) == ("layers.0.up", "layers.0.up.bias")
 
@@ -384,18 +466,20 @@ def test_a_compiled_kernel_has_the_layer_of_its_weights(pytorch):
     source = """
         first, second = model.layers[:2]
         second.down.weight = first.down.weight
+        define("split_k(Tensor w) -> ()", lambda w: (launch_on(x), launch_on(w))[0])
         def backend(graph, inputs):
             def run(*arguments):
                 for weights in ([first.up], [first.up, second.up], [second.down], []):
                     launch_on(*(each.weight for each in weights))
+                torch.ops.ours.split_k(second.up.weight.detach())
                 return graph(*arguments)
             return run
         torch.compile(model, backend=backend)(x)
         launch_on(first.up.weight)
         """
-    command = torch_on_mock(MODEL + textwrap.dedent(source))
+    command = with_model(OPERATORS + textwrap.dedent(source))
     layers = [launch.get("layer") for launch in pytorch.trace(command, TENSORS).launches]
-    assert layers[-5:] == ["layers.0.up", "layers", "layers", None, None]
+    assert layers[-7:] == ["layers.0.up", "layers", "layers", None, "layers.1.up", "layers.1.up", None]
 
 
 def test_torch_compile_goes_as_untraced(pytorch):

@@ -51,4 +51,5 @@ def test_a_compiled_model_from_a_cold_and_a_warm_cache(tracer, mode):
             dtypes = {name: each["dtype"] for name, each in tensors.items()}
             assert dtypes in [{name: dtype for name, (dtype, _) in each.items()} for each in truths], launch
             if options:
+                assert all("access" in each for each in launch["args"] if "tensor" in each), launch
                 assert {name: [each["dtype"], each.get("shape")] for name, each in tensors.items()} in truths

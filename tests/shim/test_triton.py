@@ -22,6 +22,7 @@ EVERYTHING = (
 scale[(3,)](x[1:, 2:], x[3], out, 30, 50, 1.5, False, BLOCK=128, num_warps=2)
 more = (1.5, "text", None, 1 << 70, (True, 2), int, torch.float16)
 nested[(1,)](Pair(x.T, 7), (5, 1, 9), tensor(2, dtype=torch.int16), 1 << 40, tl.float16, double, more)
+attend[(1,)](*(tensor(32, 32) for _ in range(4)), tensor(1, dtype=torch.int64), x, 9)
 
 from triton.tools.tensor_descriptor import TensorDescriptor
 tiles = [TensorDescriptor.from_tensor(tensor(64, 32, dtype=torch.float16), [16, 32]) for _ in range(2)]
@@ -174,7 +175,18 @@ def check_shapes(run):
     for launch in named(run, "triton_poi_fused_0"):
         shapes = [[6, 50], [300], [300, 1], [3, 100], [2, 150], [4, 75], [5, 60]]
         assert [shape for shape, _ in layouts(launch)] == shapes
-        assert by_name(launch, "access") == {"in_ptr0": "read", "out_ptr0": "write"}
+
+
+def check_access(run):
+    assert by_name(named(run, "scale")[0], "access") == {"x_ptr": "read", "out_ptr": "write"}
+    # Whoever loads the address from `table` can write to `kept`.
+    expected = {"q": "read", "k": "read", "out": "write", "table": "write"}
+    assert by_name(*named(run, "attend"), "access") == expected
+    without_tma = named(run, "copy_tile")[1]
+    assert by_name(without_tma, "access") == {"source.base": "read", "target.base": "write"}
+    expected = dict.fromkeys(["in_out_ptr0", "in_ptr1", "out_ptr2", "out_ptr3"], "read_write")
+    expected |= {"in_ptr0": "read", "out_ptr0": "write", "out_ptr1": "write"}
+    assert [by_name(launch, "access") for launch in named(run, "triton_poi_fused_0")] == [expected] * 4
 
 
 def test_names_types_constants_and_shapes_from_a_cold_and_a_warm_cache(triton):
@@ -185,6 +197,7 @@ def test_names_types_constants_and_shapes_from_a_cold_and_a_warm_cache(triton):
         for check in check_scale, check_nested, check_descriptors, check_inductor:
             check(run)
     check_shapes(warm)
+    check_access(warm)
 
 
 def test_diff_sees_only_a_changed_constexpr(triton):

@@ -116,6 +116,37 @@ def test_a_module_that_is_run_again_has_the_line_that_runs_it(mock):
     ]
 
 
+def test_an_operation_takes_no_line_from_another_that_is_fused_with_it(mock):
+    source = r"""
+        tree = "\n- /app/model.py:6:4[loss] a,b-&gt;c/p['w']/mul\n- /app/model.py:5:1[norm]\n"
+        tree += "-- /app/model.py:2:1[mean] reduce_sum\n"
+        name = r'op_name="jit(step)/a,b->c/p[\'w\']/mul"'
+        for metadata in name + " stack_frame_id=3", name, "", 'op_name="jit(step)/add" stack_frame_id=3':
+            with module(), operation("f = f32[] fusion(), metadata={%s}" % metadata, tree): launch(*kernel)
+        """
+    assert column(trace(mock, source), "caller") == ["model.py:6", *["main.py:6"] * 3]
+
+
+def test_print_has_the_pass_and_the_primitive_and_not_xlas_ranges(mock):
+    source = """
+        for name in "jvp(a)/exp", "transpose(jvp(a))/mul", "vmap(transpose(jvp()))/neg", "a/transpose", (
+            "transpose(jvp(a))/checkpoint/rematted_computation/b/add"
+        ):
+            with module(), operation('y = f32[] f(), metadata={op_name="jit(f)/%s"}' % name): launch(*kernel)
+        """
+    trace(mock, source)
+    lines = mock.kspy("print", mock.log).stdout.splitlines()
+    assert [line.partition(" using")[0] for line in lines] == [
+        "a: y(primitive=exp)",
+        "a backward: y(primitive=mul)",
+        "backward: y(primitive=neg)",
+        "a: y(primitive=transpose)",
+        "a.b recomputed: y(primitive=add)",
+    ]
+    assert lines[0].endswith("// fusion<<<1, 1>>> at main.py:5")
+    assert "TSL:Thunk:" in mock.kspy("print", "--all", mock.log).stdout
+
+
 GRAPH = """
     stream, graph = make("cuStreamCreate", 1), make("cuGraphCreate", 0)
     def gemm(arguments=kernel_of(3)):

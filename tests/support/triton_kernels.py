@@ -36,6 +36,26 @@ def copy_tile(source, target, row):
     target.store([row, 0], source.load([row, 0]))
 
 
+@triton.jit
+def fetch(places):
+    return tl.load(places)
+
+
+@triton.jit
+def attend(q, k, out, kept, table, unused, count):
+    """As FlexAttention, it moves its pointers on and hands them to helpers."""
+    at = tl.arange(0, 32)
+    tile = at[:, None] * 32 + at[None, :]
+    q, total = fetch(q + tile), tl.zeros((32, 32), tl.float32)
+    keys = k + tile
+    for _ in range(count):
+        total += tl.dot(q, fetch(keys))
+        keys += 1024
+    results = out + tile
+    tl.store(results, total)
+    tl.store(table, kept.to(tl.int64) + tl.load(kept).to(tl.int64))
+
+
 def generated():
     """In the style of Inductor's, which takes the function over."""
 

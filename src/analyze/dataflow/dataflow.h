@@ -71,7 +71,7 @@ struct Node {
   Kind kind = Kind::kLaunch;
   std::uint64_t seq = 0;  // For a copy or a memset, of the next launch.
   std::string label, gemm_shape;
-  std::string layer;
+  std::string layer, op;
   bool is_chosen = true;   // By a picture's filters.
   std::uint64_t gemm = 0;  // Above zero, and the same for the kernels of one GEMM.
   GraphReplay graph_replay;

@@ -118,8 +118,9 @@ std::string label_of(const Node& node) {
     case Kind::kCopy: return "copy";
     case Kind::kMemset: return "memset";
     default:
-      return fmt::format("{}: {}{}{}", node.seq, escaped(node.label), next_line(node.gemm_shape),
-                         next_line(node.layer));
+      return fmt::format("{}: {}{}{}", node.seq,
+                         node.op.empty() ? escaped(node.label) : escaped(node.op) + next_line(node.label),
+                         next_line(node.gemm_shape), next_line(node.layer));
   }
 }
 

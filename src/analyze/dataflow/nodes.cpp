@@ -105,6 +105,7 @@ void read_gemm(const record::Gemm& gemm, Node& node) {
 void read_launch(const record::Launch& launch, const record::Kernel& kernel, Node& node) {
   node.label = launch.label;
   node.layer = layer_text(launch);
+  if (launch.op_args) node.op = launch.op.value_or("");
   node.kernel_id = launch.kernel_id.value_or(0);
   node.has_failed = launch.has_failed();
   node.has_arguments = launch.args.has_value();

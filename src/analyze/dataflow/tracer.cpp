@@ -36,8 +36,8 @@ struct BufferState {
 
 // Enough of a node to name it in a picture, since the node itself may not be kept.
 std::shared_ptr<const Node> name_only(const Node& node) {
-  auto name = std::make_shared<Node>(
-      Node{node.index, node.kind, node.seq, node.label, node.gemm_shape, node.layer, node.is_chosen});
+  auto name = std::make_shared<Node>(Node{node.index, node.kind, node.seq, node.label, node.gemm_shape,
+                                          node.layer, node.op, node.is_chosen});
   if (node.kind == Kind::kUpload && !node.uses.empty())
     name->uses.push_back({ByteRange(node.uses.back()), node.uses.back().buffer});
   return name;

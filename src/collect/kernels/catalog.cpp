@@ -6,6 +6,7 @@
 #include "binary/line_table.h"
 #include "binary/ptx.h"
 #include "binary/pytorch.h"
+#include "collect/kernels/ptx_access.h"
 #include "log/secrets.h"
 #include "record/writer.h"
 
@@ -131,6 +132,20 @@ void KernelCatalog::apply_triton(const Kernel& kernel, const std::optional<Trito
       kernel.name.label);
 }
 
+// Triton compiles with -lineinfo, which keeps the PTX in the cubin.
+void KernelCatalog::read_access(Kernel& kernel) {
+  const std::string& symbol = kernel.name.mangled;
+  const binary::Cubin* cubin = images_.open(kernel.event.image).cubin_with(symbol, kernel.event.architecture);
+  if (cubin == nullptr) return;
+  for (const std::string_view ptx : cubin->kept_ptx()) {
+    const std::vector<std::string_view> access = access_in_ptx(ptx, symbol);
+    if (access.size() != kernel.params.size()) continue;
+    for (std::size_t index = 0; index < access.size(); ++index) {
+      if (!access[index].empty()) kernel.access_by_offset[kernel.params[index].offset] = access[index];
+    }
+  }
+}
+
 void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& triton) {
   if (!layouts_) {
     layouts_ = decode::Layouts::built_in();
@@ -159,6 +174,7 @@ void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& 
       }};
   std::vector<decode::Field> fields = decode::describe_arguments(kernel.name, kernel.params, sources);
   apply_triton(kernel, triton, fields);
+  if (triton && options_.tensors) or_nothing([&] { read_access(kernel); });
   kernel.arguments.emplace(std::move(fields), options_.arguments);
   if (options_.arguments != ArgumentDetail::kNone) {
     KernelCode& code = kernel.code.emplace(kernel.arguments->fields());

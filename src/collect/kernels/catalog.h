@@ -46,6 +46,7 @@ class KernelCatalog {
   void describe(Kernel& kernel, const std::optional<TritonKernel>& triton);
   void apply_triton(const Kernel& kernel, const std::optional<TritonKernel>& triton,
                     std::vector<decode::Field>& fields);
+  void read_access(Kernel& kernel);
   binary::Bytes code_of(const Kernel& kernel, binary::CodeKind kind);
   void save_code(const Kernel& kernel, const std::optional<Compilation>& compilation, record::Kernel& record);
 

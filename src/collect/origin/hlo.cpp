@@ -152,6 +152,7 @@ std::optional<record::Frame> take_frame(std::string_view& text) {
 }
 
 // A line's dashes give its depth. The innermost frame of a stack is followed by the end of its `op_name`.
+// The other stacks can be from anywhere: XLA shares one addition among all the sums of a module.
 std::vector<record::Frame> stack_in_tree(std::string_view tree, std::string_view op_name) {
   std::vector<record::Frame> path, best;
   std::size_t best_match = 0;
@@ -165,9 +166,9 @@ std::vector<record::Frame> stack_in_tree(std::string_view tree, std::string_view
     path.resize(depth - 1);
     path.push_back(std::move(*frame));
     const bool is_innermost = !rest.empty() || !tree.starts_with(std::string(depth + 1, '-'));
-    const bool matches = rest == op_name || op_name.ends_with(fmt::format("/{}", rest));
-    const std::size_t match = matches ? rest.size() : 0;
-    if (is_innermost && (match > best_match || (match == best_match && path.size() > best.size()))) {
+    const std::size_t match = rest.size();
+    if (is_innermost && op_name.ends_with(from_html(rest)) &&
+        (match > best_match || (match == best_match && path.size() > best.size()))) {
       best = path;
       best_match = match;
     }
@@ -206,6 +207,10 @@ std::string_view HloLine::quoted(std::string_view key) const {
   return "";
 }
 
+bool HloLine::has_source() const {
+  return attributes.find("stack_frame_id=") != kNowhere || attributes.find("source_line=") != kNowhere;
+}
+
 std::optional<HloLine> read_hlo_line(std::string_view line) {
   line.remove_prefix(std::min(line.find_first_not_of(' '), line.size()));
   skip(line, "ROOT ");
@@ -237,7 +242,10 @@ std::vector<record::Tensor> parameters_of(std::string_view computation, std::siz
 
 std::vector<record::Frame> traced_frames(std::string_view common, std::string_view tree,
                                          std::string_view op_name) {
-  const std::vector<record::Frame> inner = stack_in_tree(tree, op_name);
+  // HLO escapes the quotes in a name, and the tree does not.
+  std::string unescaped(op_name);
+  std::erase(unescaped, '\\');
+  const std::vector<record::Frame> inner = stack_in_tree(tree, unescaped);
   if (inner.empty()) return {};
   std::vector<record::Frame> frames;
   while (std::optional<std::string_view> line = take_until(common, "\n")) {

@@ -15,6 +15,8 @@ struct HloLine {
 
   // The attribute `KEY="TEXT"`, or empty.
   std::string_view quoted(std::string_view key) const;
+  // Not so if the compiler added it, or merged it from several.
+  bool has_source() const;
 };
 
 std::optional<HloLine> read_hlo_line(std::string_view line);

@@ -121,9 +121,11 @@ std::shared_ptr<const HloOperation> XlaTable::read_operation(wire::Bytes ranges,
 
   const std::string_view op_name = line->quoted("op_name");
   operation->layer = layer_in(op_name);
-  operation->stack =
-      stack_within_module(traced_frames(text_of(module.locations), text_of(innermost.locations), op_name),
-                          text_of(module.subject), first_stack);
+  if (line->has_source()) {
+    operation->stack =
+        stack_within_module(traced_frames(text_of(module.locations), text_of(innermost.locations), op_name),
+                            text_of(module.subject), first_stack);
+  }
   if (options_.arguments != ArgumentDetail::kNone) operation->arguments = arguments_of(*line, inputs);
   if (is_fusion && inputs.size() == line->operands.size() && has_generated_kernel(*line, called))
     operation->parameters = kernel_parameters(*line, inputs);

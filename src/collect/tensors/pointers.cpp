@@ -132,10 +132,12 @@ std::string_view access_in_gemm(const Gemm& gemm, std::uint64_t pointer) {
 }
 
 // `by_operator` is what the operator does as a whole. One of its several kernels may only read an output.
-std::string_view access_of(const Launch& launch, const decode::Field& field, std::uint64_t pointer,
+std::string_view access_of(const Launch& launch, const decode::Field& field, const Binding& binding,
                            std::string_view by_operator) {
   if (field.pointee.is_const) return Argument::kRead;
   if (field.pointee.is_output) return Argument::kWrite;
+  const auto& by_code = launch.kernel->access_by_offset;
+  if (const auto found = by_code.find(binding.offset); found != by_code.end()) return found->second;
   if (by_operator == Argument::kRead) return by_operator;
   // An optimizer shares its tensors out among several launches, and each does all the work on its own.
   if (by_operator == Argument::kReadWrite &&
@@ -143,7 +145,8 @@ std::string_view access_of(const Launch& launch, const decode::Field& field, std
     return by_operator;
   const OperatorCall* call = launch.origin.tensors->call.get();
   const bool is_alone = call != nullptr && !call->is_open && call->launches == 1 && !call->has_helpers;
-  const std::string_view in_gemm = launch.gemm ? access_in_gemm(*launch.gemm, pointer) : "";
+  const std::string_view in_gemm =
+      launch.gemm ? access_in_gemm(*launch.gemm, launch.word_at(binding.offset)) : "";
   if (in_gemm == Argument::kRead || (!in_gemm.empty() && is_alone)) return in_gemm;
   return is_alone ? by_operator : "";
 }
@@ -157,6 +160,12 @@ bool is_workspace(const Launch& launch, const Binding& binding, bool is_given_to
   return !is_operand && (is_given_to_cublas || (call != nullptr && call->has_workspace(binding.buffer)));
 }
 
+// A library keeps numbers in a flat tensor of bytes, as cuDNN does in an RNN's reserve space.
+bool is_floats_in_bytes(const record::Tensor& described, const record::Tensor& shown) {
+  return shown.dtype == "uint8" && (!shown.shape || shown.shape->size() == 1) && !described.inferred &&
+         described.dtype.find("float") != std::string::npos;
+}
+
 PointerTensor describe_pointer(const Launch& launch, const decode::Field& field, const Binding& binding) {
   if (const PointerTensor* parameter = described_by_xla(launch, binding)) return *parameter;
   std::optional<record::Tensor> described = described_by_kernel(launch, field, binding);
@@ -168,7 +177,8 @@ PointerTensor describe_pointer(const Launch& launch, const decode::Field& field,
       scope->call ? find_among(scope->call->tensors, pointer, binding.buffer) : PointerTensor();
   std::optional<record::Tensor> tensor = find_among(scope->passed, pointer, binding.buffer).tensor;
   if (!tensor) tensor = of_operator.tensor;
-  if (described && (!tensor || (!tensor->shape && described->shape && !described->inferred)))
+  const bool is_retyped = described && tensor && is_floats_in_bytes(*described, *tensor);
+  if (described && (!tensor || is_retyped || (!tensor->shape && described->shape && !described->inferred)))
     tensor = std::move(described);
 
   const auto recalled =
@@ -184,8 +194,8 @@ PointerTensor describe_pointer(const Launch& launch, const decode::Field& field,
     }
     if (tensor) tensor->name = recalled->name;
   }
-  const bool is_in_middle = tensor && !tensor->shape && !tensor->inferred;
-  return {std::move(tensor), access_of(launch, field, pointer, of_operator.access),
+  const bool is_in_middle = tensor && !tensor->shape && !tensor->inferred && !is_retyped;
+  return {std::move(tensor), access_of(launch, field, binding, of_operator.access),
           is_workspace(launch, binding, is_recalled && recalled->is_given_to_cublas,
                        of_operator.tensor.has_value()),
           is_in_middle ? of_operator.rest : std::nullopt};

@@ -44,6 +44,7 @@ struct TensorScope {
   std::shared_ptr<OperatorCall> call;
   std::vector<SeenTensor> passed;  // To Triton's launcher, by address.
   std::vector<Recalled> recalled;  // By address.
+  bool is_in_forward = false;      // The layer is a module that is running, and not a backward node's.
 
   bool awaits_outputs() const { return call && call->is_open; }
 

@@ -2,6 +2,7 @@
 
 #include "binary/bytes.h"
 #include "collect/process_info.h"
+#include "record/passes.h"
 
 namespace kspy::collect {
 namespace {
@@ -17,8 +18,10 @@ constexpr std::size_t kMaxThreads = 1000;
 std::string_view access_of(char role, std::string_view name) {
   if (role == wire::kOut) return Argument::kWrite;
   if (role == wire::kMutated) return Argument::kReadWrite;
-  // The schemas of batch normalization do not say that it updates these.
-  return name.starts_with("running_") ? "" : Argument::kRead;
+  // The schemas of batch normalization and of cuDNN's RNNs do not say that they update these.
+  const bool may_change =
+      name.starts_with("running_") || name.starts_with("reserve") || name == "dropout_state";
+  return may_change ? "" : Argument::kRead;
 }
 
 void sort_by_address(std::vector<SeenTensor>& tensors) {
@@ -48,6 +51,18 @@ bool is_compiled(const Operator* op) {
          (is_region(op->name) || (op->parents && std::ranges::any_of(*op->parents, is_region)));
 }
 
+// For a launch of a module's forward pass. Within a backward node, a checkpoint is running that again.
+void mark_if_recomputed(std::shared_ptr<const Operator>& op) {
+  if (!op || !op->parents) return;
+  const auto step = std::find_if(op->parents->rbegin(), op->parents->rend(), record::is_autograd_step);
+  if (step == op->parents->rend()) return;
+  const auto parents = std::make_shared<std::vector<std::string>>(*op->parents);
+  // The node itself follows the engine's step.
+  parents->emplace(parents->begin() + std::min(op->parents->rend() - step + 1, std::ssize(*parents)),
+                   record::kRecomputed);
+  op = std::make_shared<Operator>(Operator{op->name, parents, op->shapes, op->bytes});
+}
+
 }  // namespace
 
 const TensorTable::Name* TensorTable::name_at(ByteRange range, std::uint64_t buffer_id) const {
@@ -59,15 +74,54 @@ const TensorTable::Name* TensorTable::name_at(ByteRange range, std::uint64_t buf
   return holds ? name : nullptr;
 }
 
+// The operator's own view counts, since cuDNN's RNNs get each weight and also the flat buffer that holds
+// them.
+const TensorTable::Name* TensorTable::name_of_pointer(const TensorScope& scope, std::uint64_t address,
+                                                      const Buffer& buffer) const {
+  if (name_at({address, 1}, buffer.id) == nullptr) return nullptr;
+  const std::span<const SeenTensor> given =
+      scope.passed.empty() && scope.call ? scope.call->tensors : scope.passed;
+  const auto next =
+      std::ranges::lower_bound(given, address, {}, [](const SeenTensor& each) { return each.range.address; });
+  if (next != given.end() && next->range.address == address) return name_at(next->range, buffer.id);
+  for (const SeenTensor& each : std::ranges::subrange(given.begin(), next)) {
+    const Name* name = address < each.range.end() ? name_at(each.range, buffer.id) : nullptr;
+    if (name != nullptr) return name;
+  }
+  const SeenTensor* seen = last_seen(address, buffer);
+  return name_at(seen != nullptr ? seen->range : ByteRange{address, 1}, buffer.id);
+}
+
+// The innermost module that holds all the operator's weights, or else the kernel's. Some kernels of a GEMM
+// are given none.
+std::optional<std::string_view> TensorTable::owner_of_weights(const Launch& launch) const {
+  const TensorScope& scope = *launch.origin.tensors;
+  std::optional<std::string_view> owner;
+  const auto add = [&](const Name* name) {
+    if (name != nullptr) owner = common_path(owner.value_or(name->owner), name->owner);
+  };
+  if (scope.call) {
+    for (const SeenTensor& each : scope.call->tensors) add(name_at(each.range, each.buffer_id));
+  }
+  if (owner) return owner;
+  for (const auto& [offset, buffer] : launch.bindings)
+    add(name_of_pointer(scope, launch.word_at(offset), buffer));
+  return owner;
+}
+
 void TensorTable::add_name(wire::Bytes bytes) {
   const auto event = wire::take<wire::TensorNameEvent>(bytes).value();
   std::uint64_t& reading = reading_by_model_[event.model];
   if (event.is_first != 0) reading = ++readings_;
-  const std::vector<SeenTensor> tensors =
-      read_tensors(wire::take_part(bytes, event.value_words * sizeof(std::int64_t)));
+  ValueReader reader(wire::take_part(bytes, event.value_words * sizeof(std::int64_t)), buffers_, 0);
+  reader.next();
+  const std::vector<SeenTensor>& tensors = reader.tensors;
+  const std::string_view text = binary::as_text(wire::take_part(bytes, event.name_bytes));
+  // No kernel gets a meta tensor.
+  if (reader.has_met_unreadable && !reader.has_met_meta && first_unreadable_.empty())
+    first_unreadable_ = text;
   if (tensors.empty() || tensors[0].buffer_id == 0) return;
   const auto& [range, buffer_id, tensor, access] = tensors[0];
-  const std::string_view text = binary::as_text(wire::take_part(bytes, event.name_bytes));
   Name name{std::string(text), std::string(owner_of(text)), range.end(), buffer_id, event.model, reading};
   // Tied weights have their first name.
   if (const Name* known = name_at(range, buffer_id); known != nullptr && known->reading == reading) {
@@ -95,10 +149,21 @@ std::string TensorTable::layer_of(const wire::Sequence& node) const {
   return after != found->second.begin() ? std::prev(after)->layer : "";
 }
 
-std::vector<SeenTensor> TensorTable::read_tensors(wire::Bytes bytes) {
+// For the operator at this depth, from 1, which is `op` or one around it.
+void TensorTable::note_unreadable(const Operator* op, std::size_t depth) {
+  if (!first_unreadable_.empty()) return;
+  if (op == nullptr) {
+    first_unreadable_ = "a tensor that Triton was given";
+  } else {
+    const bool is_parent = op->parents && depth - 1 < op->parents->size();
+    first_unreadable_ = "a tensor of " + (is_parent ? (*op->parents)[depth - 1] : op->name);
+  }
+}
+
+std::vector<SeenTensor> TensorTable::read_inputs(wire::Bytes bytes, Thread& thread) {
   ValueReader reader(bytes, buffers_, 0);
   while (!reader.is_done()) reader.next();
-  has_met_unreadable_ = has_met_unreadable_ || reader.has_met_unreadable;
+  thread.has_unreadable_input |= reader.has_met_unreadable;
   return std::move(reader.tensors);
 }
 
@@ -108,9 +173,12 @@ std::vector<SeenTensor> TensorTable::read_outputs(wire::Bytes bytes, const wire:
   ValueReader reader(wire::take_part(bytes, event.output_words * sizeof(std::int64_t)), buffers_, 0);
   while (!reader.is_done()) reader.next(Argument::kWrite);
   if (reader.has_met_unreadable) {
-    bool& is_compiling = threads_[event.tid].is_compiling;
-    is_compiling = is_compiling || reader.has_met_meta;
-    has_met_unreadable_ = has_met_unreadable_ || !is_compiling;
+    Thread& thread = threads_[event.tid];
+    thread.is_compiling |= reader.has_met_meta;
+    // The operators within one of vmap's get plain tensors, so their launches lack nothing. Those within a
+    // subclass's lack its name.
+    const bool lacks_detail = event.has_launched != 0 || (event.has_helpers != 0 && reader.has_met_hollow);
+    if (lacks_detail && !thread.is_compiling && thread.op) note_unreadable(thread.op.get(), event.depth);
   }
   return std::move(reader.tensors);
 }
@@ -156,10 +224,11 @@ void TensorTable::add_workspace(const wire::WorkspaceEvent& event) {
   cublas_workspaces_.assign(event.address, event.address + size, buffer->id);
 }
 
-std::shared_ptr<OperatorCall> TensorTable::read_call(wire::Bytes inputs, std::string_view schema) {
+std::shared_ptr<OperatorCall> TensorTable::read_call(wire::Bytes inputs, std::string_view schema,
+                                                     Thread& thread) {
   // An autograd.Function may give its kernels other views of its inputs, so those are only remembered.
   if (schema.empty()) {
-    remember(read_tensors(inputs));
+    remember(read_inputs(inputs, thread));
     return nullptr;
   }
   ValueReader reader(inputs, buffers_, options_.arguments == ArgumentDetail::kFull ? SIZE_MAX : kShortList);
@@ -177,7 +246,7 @@ std::shared_ptr<OperatorCall> TensorTable::read_call(wire::Bytes inputs, std::st
     if (number != nullptr && name.ends_with("dtype") && !dtype_of(*number).empty())
       argument.value = std::string(dtype_of(*number));
   }
-  has_met_unreadable_ = has_met_unreadable_ || reader.has_met_unreadable;
+  thread.has_unreadable_input |= reader.has_met_unreadable;
   remember(reader.tensors);
   sort_by_address(reader.tensors);
   const bool shows_arguments = options_.arguments != ArgumentDetail::kNone && !arguments->empty();
@@ -197,10 +266,11 @@ void TensorTable::enter(wire::Bytes bytes) {
   Thread& thread = threads_[event.tid];
   thread.is_compiling = false;
   thread.calls.resize(std::min<std::size_t>(event.depth, kMaxOperatorDepth));
-  if (event.is_new != 0 && !thread.calls.empty()) thread.calls.back() = read_call(inputs, schema);
+  if (event.is_new != 0 && !thread.calls.empty()) thread.calls.back() = read_call(inputs, schema, thread);
   thread.scope = std::make_shared<TensorScope>(
       TensorScope{event.node.thread != 0 ? layer_of(event.node) : std::string(layer),
-                  thread.calls.empty() ? nullptr : thread.calls.back(), read_tensors(passed)});
+                  thread.calls.empty() ? nullptr : thread.calls.back(), read_inputs(passed, thread)});
+  thread.scope->is_in_forward = event.node.thread == 0 && !layer.empty();
   remember(thread.scope->passed);
   sort_by_address(thread.scope->passed);
 }
@@ -244,31 +314,32 @@ std::shared_ptr<TensorScope> TensorTable::scope_of(std::uint32_t tid) {
 void TensorTable::recall(Launch& launch, bool is_retold) {
   TensorScope& scope = *launch.origin.tensors;
   if (scope.call && !is_retold) ++scope.call->launches;
-  std::optional<std::string_view> owner;  // Of all the weights that it is given.
+  if (const auto found = threads_.find(launch.event.call.tid); found != threads_.end()) {
+    Thread& thread = found->second;
+    thread.op = launch.origin.op;
+    if (std::exchange(thread.has_unreadable_input, false))
+      note_unreadable(thread.op.get(), thread.calls.size());
+  }
   for (const auto& [offset, buffer] : launch.bindings) {
     TensorScope::Recalled recalled{launch.word_at(offset)};
-    ByteRange range{recalled.address, 1};
     if (const SeenTensor* seen = last_seen(recalled.address, buffer)) {
       recalled.tensor =
           seen->range.address == recalled.address ? seen->tensor : record::Tensor{seen->tensor.dtype};
-      range = seen->range;
     }
     if (may_be_workspace(recalled.address, buffer)) {
       const std::uint64_t* id = cublas_workspaces_.find(recalled.address);
       recalled.is_given_to_cublas = id != nullptr && *id == buffer.id;
       if (scope.awaits_outputs()) scope.call->workspaces.try_emplace(buffer.id, buffer);
     }
-    if (const Name* name = name_at(range, buffer.id)) {
-      recalled.name = name->text;
-      owner = common_path(owner.value_or(name->owner), name->owner);
-    }
+    if (const Name* name = name_of_pointer(scope, recalled.address, buffer)) recalled.name = name->text;
     if (!buffer.is_freed && (recalled.tensor || !recalled.name.empty() || recalled.is_given_to_cublas))
       scope.recalled.push_back(std::move(recalled));
   }
   std::ranges::sort(scope.recalled, {}, &TensorScope::Recalled::address);
   // Compiled code calls no modules, but its weights tell whose work it does.
-  if (owner && common_path(*owner, scope.layer) == scope.layer && is_compiled(launch.origin.op.get()))
-    scope.layer = *owner;
+  const auto owner = is_compiled(launch.origin.op.get()) ? owner_of_weights(launch) : std::nullopt;
+  if (owner && common_path(*owner, scope.layer) == scope.layer) scope.layer = *owner;
+  if (scope.is_in_forward) mark_if_recomputed(launch.origin.op);
   if (!launch.gemm) return;
   for (const Operand& each : launch.gemm->operands) {
     record::Operand& operand = launch.gemm->tensor(each);

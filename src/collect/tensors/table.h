@@ -28,13 +28,16 @@ class TensorTable {
   // `is_retold` if the driver's hook tells a launch that the runtime's has told.
   void recall(Launch& launch, bool is_retold);
 
-  bool has_met_unreadable() const { return has_met_unreadable_; }
+  // Names the first tensor that kspy could not read, by its operator or as a weight. Empty if there is none.
+  const std::string& first_unreadable() const { return first_unreadable_; }
 
  private:
   struct Thread {
     std::vector<std::shared_ptr<OperatorCall>> calls;  // By depth. Null for those that have launched nothing.
     std::shared_ptr<TensorScope> scope;
-    bool is_compiling = false;  // An operator has returned a fake tensor since the last launch.
+    std::shared_ptr<const Operator> op;  // Of its last launch.
+    bool has_unreadable_input = false;   // For its next launch.
+    bool is_compiling = false;           // An operator has returned a fake tensor since the last launch.
   };
   struct Forward {
     std::int64_t first_node;
@@ -46,14 +49,17 @@ class TensorTable {
     std::uint64_t end, buffer_id, model, reading;
   };
 
-  std::shared_ptr<OperatorCall> read_call(wire::Bytes inputs, std::string_view schema);
-  std::vector<SeenTensor> read_tensors(wire::Bytes bytes);
+  std::shared_ptr<OperatorCall> read_call(wire::Bytes inputs, std::string_view schema, Thread& thread);
+  std::vector<SeenTensor> read_inputs(wire::Bytes bytes, Thread& thread);
+  void note_unreadable(const Operator* op, std::size_t depth);
   std::vector<SeenTensor> read_outputs(wire::Bytes bytes, const wire::OutputsEvent& event);
   void remember(std::span<const SeenTensor> tensors);
   const SeenTensor* last_seen(std::uint64_t address, const Buffer& buffer) const;
   bool may_be_workspace(std::uint64_t address, const Buffer& buffer) const;
   std::string layer_of(const wire::Sequence& node) const;
   const Name* name_at(ByteRange range, std::uint64_t buffer_id) const;
+  const Name* name_of_pointer(const TensorScope& scope, std::uint64_t address, const Buffer& buffer) const;
+  std::optional<std::string_view> owner_of_weights(const Launch& launch) const;
 
   const BufferMap& buffers_;
   const TraceOptions& options_;
@@ -64,7 +70,7 @@ class TensorTable {
   RangeMap<std::uint64_t> cublas_workspaces_;                          // Each has the id of its buffer.
   std::unordered_map<std::uint64_t, std::uint64_t> reading_by_model_;  // The latest reading of its names.
   std::uint64_t readings_ = 0;
-  bool has_met_unreadable_ = false;
+  std::string first_unreadable_;
 };
 
 }  // namespace kspy::collect

@@ -50,9 +50,12 @@ const ScalarType* find_scalar_type(std::int64_t number) {
 // A c10::Device is a type and an index, of a byte each.
 record::Value device_name(std::int64_t bits) {
   const std::int64_t type = bits & 0xFF, index = bits >> 8 & 0xFF;
-  if (type > 1) return {};
+  if (type > 1) return std::string("<device>");
   return type == 0 ? "cpu" : index > INT8_MAX ? "cuda" : fmt::format("cuda:{}", index);
 }
+
+// So that it does not pass for None.
+record::NamedValue unread(std::string kind) { return {.value = std::move(kind)}; }
 
 }  // namespace
 
@@ -82,17 +85,23 @@ record::NamedValue ValueReader::next(std::string_view access, int depth) {
     case kInt: return {.value = header.bits};
     case kDouble: return {.value = std::bit_cast<double>(header.bits)};
     case kDevice: return {.value = device_name(header.bits)};
-    case kList: return depth < wire::kMaxListDepth ? read_list(header, access, depth) : record::NamedValue();
-    case kTensor: return {.tensor = read_tensor(header, access)};
+    case kList: return depth < wire::kMaxListDepth ? read_list(header, access, depth) : unread("<list>");
+    case kTensor: {
+      std::optional<record::Tensor> tensor = read_tensor(header, access);
+      return tensor ? record::NamedValue{.tensor = std::move(tensor)} : unread("<tensor>");
+    }
     case kString: {
       const std::string text(binary::as_text(bytes_).substr(0, header.count));
       bytes_ = bytes_.subspan(std::min((text.size() + 7) / 8 * 8, bytes_.size()));
       return {.value = text};
     }
     case kUnreadable:
+    case kHollow:
       has_met_unreadable = true;
+      has_met_hollow = has_met_hollow || header.kind == kHollow;
       has_met_meta = has_met_meta || header.bits == kMetaDevice;
-      return {};
+      return unread("<tensor>");
+    case kObject: return unread("<object>");
     default: return {};
   }
 }

@@ -22,6 +22,7 @@ class ValueReader {
   std::function<std::string(const SeenTensor&)> name_of;  // If set, it names the tensors of the values.
   std::vector<SeenTensor> tensors;
   bool has_met_unreadable = false;
+  bool has_met_hollow = false;
   bool has_met_meta = false;  // A fake tensor is a meta tensor underneath.
 
  private:

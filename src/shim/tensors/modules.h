@@ -12,7 +12,8 @@ namespace kspy::shim {
 struct Layer {
   bool is_in_module = false;
   Object model = nullptr;
-  std::string path;  // Empty for the model itself.
+  std::string path;        // Empty for the model itself.
+  std::uint64_t call = 0;  // Tells this call of the model from the next.
 
   std::vector<Object> entered;  // The models of its latest forward pass.
   bool has_run_backward = false, has_new_gradients = false;

@@ -235,7 +235,7 @@ void TorchAbi::add_value(const IValue& value, int depth, WordScratch& words) con
   } else if (value.tag == list_tag_ + kDeviceAfterList) {
     add_header({.kind = kDevice, .bits = bits}, words);
   } else {
-    add_header({.kind = value.tag == kDoubleTag ? kDouble : kNone, .bits = bits}, words);
+    add_header({.kind = value.tag == kDoubleTag ? kDouble : kObject, .bits = bits}, words);
   }
 }
 
@@ -265,7 +265,8 @@ void TorchAbi::add_tensor(Words tensor, WordScratch& words) const {
   const auto [type, device_type, device_index, flags] =
       std::bit_cast<TypeAndDevice>(tensor[rank_at_ + kTypeAndDevice]);
   if (!is_strided_memory(tensor) || type > UINT8_MAX) {
-    add_header({.kind = tensor == undefined_tensor_ ? kNone : kUnreadable, .bits = device_type}, words);
+    const wire::ValueKind kind = has_vtable(tensor, plain_vtable_) ? kHollow : kUnreadable;
+    add_header({.kind = tensor == undefined_tensor_ ? kNone : kind, .bits = device_type}, words);
     return;
   }
   const std::span sizes = sizes_of(tensor);
