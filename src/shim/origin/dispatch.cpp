@@ -11,43 +11,28 @@ namespace kspy::shim {
 namespace {
 
 // What the records need of an operator.
-enum class Need : std::uint8_t { kNothing, kName, kNameAndOutputs, kEverything };
+enum class Need : std::uint8_t { kNothing, kName, kNameAndOutputs, kNameAndInputs, kEverything };
 
+// clang-format off
 // These lists have the names of at::_ops, which end with the overload.
-constexpr auto kViews = std::to_array<std::string_view>({"_reshape_alias",
-                                                         "_unsafe_view",
-                                                         "alias",
-                                                         "as_strided",
-                                                         "chunk",
-                                                         "detach",
-                                                         "expand",
-                                                         "expand_as",
-                                                         "narrow",
-                                                         "permute",
-                                                         "result_type_Scalar",
-                                                         "result_type_Tensor",
-                                                         "select_int",
-                                                         "slice_Tensor",
-                                                         "split_Tensor",
-                                                         "split_with_sizes",
-                                                         "squeeze",
-                                                         "squeeze_dim",
-                                                         "squeeze_dims",
-                                                         "t",
-                                                         "transpose_int",
-                                                         "unbind_int",
-                                                         "unflatten_int",
-                                                         "unsqueeze",
-                                                         "view",
-                                                         "view_as"});
+constexpr auto kViews = std::to_array<std::string_view>({
+    "_reshape_alias", "_unsafe_view", "alias", "as_strided", "chunk", "detach", "expand", "expand_as",
+    "narrow", "permute", "result_type_Scalar", "result_type_Tensor", "select_int", "slice_Tensor",
+    "split_Tensor", "split_with_sizes", "squeeze", "squeeze_dim", "squeeze_dims", "t", "transpose_int",
+    "unbind_int", "unflatten_int", "unsqueeze", "view", "view_as"});
 // They leave their kernels to inner operators, and return their input or what one of those has returned.
-constexpr auto kForwarders = std::to_array<std::string_view>(
-    {"_to_copy", "clone", "contiguous", "dropout", "empty_like", "layer_norm", "new_empty",
-     "new_empty_strided", "ones_like", "resolve_conj", "resolve_neg", "to_device", "to_dtype",
-     "to_dtype_layout", "to_other", "type_as", "zeros", "zeros_like"});
+constexpr auto kForwarders = std::to_array<std::string_view>({
+    "_to_copy", "clone", "contiguous", "dropout", "empty_like", "item", "layer_norm", "new_empty",
+    "new_empty_strided", "new_zeros", "ones", "ones_like", "resolve_conj", "resolve_neg", "to_device",
+    "to_dtype", "to_dtype_layout", "to_other", "type_as", "zero_", "zeros", "zeros_like"});
 // They launch nothing themselves either, but can be the first to give new memory its shape.
-constexpr auto kShapers = std::to_array<std::string_view>(
-    {"empty_memory_format", "empty_strided", "flatten_using_ints", "linear", "matmul", "reshape"});
+constexpr auto kShapers = std::to_array<std::string_view>({
+    "empty_memory_format", "empty_strided", "flatten_using_ints", "linear", "matmul", "reshape",
+    "resize_", "scaled_dot_product_attention"});
+// They return their first input, and never resize it.
+constexpr auto kInPlace = std::to_array<std::string_view>({
+    "add__Tensor", "copy_", "div__Tensor", "fill__Scalar", "mul__Tensor"});
+// clang-format on
 
 // For a mangled name, such as that of at::_ops::view::call.
 Need need_of(std::string_view symbol) {
@@ -60,7 +45,8 @@ Need need_of(std::string_view symbol) {
   const auto is_in = [&](const auto& names) { return std::ranges::count(names, rest.substr(0, length)) > 0; };
   if (is_in(kViews)) return Need::kNothing;
   if (is_in(kForwarders)) return Need::kName;
-  return is_in(kShapers) ? Need::kNameAndOutputs : Need::kEverything;
+  if (is_in(kShapers)) return Need::kNameAndOutputs;
+  return is_in(kInPlace) ? Need::kNameAndInputs : Need::kEverything;
 }
 
 // std::optional<at::StepCallbacks>, which begins with a c10::SmallVector.
@@ -152,6 +138,8 @@ StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
   DispatchSite& site = known != nullptr ? *known : add_dispatch_site(caller);
   if (site.need == Need::kNothing) {
     spare_view(*answer);
+  } else if (site.need == Need::kNameAndInputs) {
+    answer->needs_outputs = 0;
   } else if (site.need != Need::kEverything && !has_replaced_kernels.load(std::memory_order_relaxed)) {
     spare_values(*answer, site);
   }

@@ -36,15 +36,14 @@ void** on_start(void** context, Words call) {
   ThreadOrigin& origin = thread_origin();
   const std::string_view name = torch.name(call);
   if (origin.operator_names.size() + name.size() >= wire::kMaxOperatorNameBytes) return context;
-  const std::span inputs = has_shapes ? torch.inputs_of(call) : std::span<const IValue>();
+  const std::optional known_inputs = has_shapes ? torch.inputs_of(call) : std::nullopt;
+  const std::span inputs = known_inputs.value_or(std::span<const IValue>());
   if (torch.has_values) origin.tensors.enter(*ring, call, name, inputs);
   const std::uint32_t shapes_start = size_of(origin.shapes);
   if (!inputs.empty()) torch.add_shapes(inputs, origin.shapes);
-  // See dispatch.h.
-  const bool has_inputs = has_shapes && (!inputs.empty() || torch.input_count(call) == 0);
   origin.operators.emplace_back() = {
       call, size_of(origin.operator_names), shapes_start,
-      has_inputs && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
+      known_inputs && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
   std::memcpy(origin.operator_names.extend(name.size() + 1), name.data(), name.size() + 1);
   origin.has_changed = true;
   return context;

@@ -82,13 +82,11 @@ void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view n
 }
 
 void ThreadTensors::send_outputs(const Call& ended, std::size_t depth) {
-  const std::span outputs = torch.outputs_of(ended.call);
-  if (outputs.empty() && !ended.has_launched) return;
   wire::RingWriter* ring = connected_ring();
   if (ring == nullptr) return;
   const KeepErrno keep_errno;
   outputs_.clear();
-  torch.add_values(outputs, outputs_);
+  torch.add_values(torch.outputs_of(ended.call), outputs_);
   const wire::OutputsEvent event{thread_id(), static_cast<std::uint32_t>(depth), ended.has_launched ? 1U : 0U,
                                  ended.has_helpers ? 1U : 0U, size_of(outputs_)};
   ring->send(wire::EventKind::kOutputs, event, outputs_);
@@ -98,7 +96,8 @@ void ThreadTensors::leave(Words call) {
   const auto ended = find_call(calls_, call);
   if (ended == calls_.end()) return;
   // What `torch.empty` returns may go to a kernel that no operator launches.
-  const bool has_allocated = allocations_ != ended->allocations_before && torch.has_schema(call);
+  const bool has_allocated =
+      allocations_ != ended->allocations_before && torch.has_schema(call) && torch.has_outputs(call);
   if (ended->has_launched || has_allocated)
     send_outputs(*ended, static_cast<std::size_t>(ended - calls_.begin()) + 1);
   if (ended != calls_.begin())

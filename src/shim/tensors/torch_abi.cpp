@@ -49,13 +49,8 @@ std::int64_t* add_header(const wire::Value& value, WordScratch& words, std::size
   return room + kHeaderWords;
 }
 
-// A tensor has so few dimensions that a call of memcpy would take longer.
-void copy_dimensions(Words from, std::size_t rank, std::int64_t* to) {
-  for (std::size_t axis = 0; axis < rank; ++axis) {
-    to[axis] = from[axis];
-    asm volatile("");  // Keeps the compiler from making that call.
-  }
-}
+// In a loop over a tensor's dimensions, which are too few to be worth a call of memcpy or vector code.
+void keep_loop_plain() { asm volatile(""); }
 
 // Given a RecordFunction in which each word holds the square of its index, a getter reveals which word it
 // reads, or the size of which vector. The low bytes are zero, which selects the kind of call that has a plain
@@ -109,11 +104,11 @@ bool TorchAbi::find_names() {
 
 bool TorchAbi::find_shapes() {
   is_tensor_list_ = first_definition<bool(const IValue*)>(torch_symbol::kIsTensorList);
-  input_count = first_definition<std::size_t(Words)>(torch_symbol::kNumInputs);
+  input_count_ = first_definition<std::size_t(Words)>(torch_symbol::kNumInputs);
   undefined_tensor_ = first_definition<const std::int64_t>(torch_symbol::kUndefinedTensor);
   nested_vtable_ = first_definition<const std::int64_t>(torch_symbol::kNestedTensorVtable);
   rank_at_ = find_rank(undefined_tensor_);
-  const std::size_t count_at = rank_at_ != 0 ? word_read_by(input_count(kProbe.data())) : 0;
+  const std::size_t count_at = rank_at_ != 0 ? word_read_by(input_count_(kProbe.data())) : 0;
   inputs_at_ = count_at - 1;
   if (count_at != 0 && is_defined(torch_symbol::kTensorType)) list_tag_ = find_list_tag();
   return count_at != 0;
@@ -165,7 +160,10 @@ void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
   const std::span sizes = sizes_of(value.object);
   std::int64_t* room = words.extend(1 + sizes.size());
   room[0] = std::ssize(sizes);
-  copy_dimensions(sizes.data(), sizes.size(), room + 1);
+  for (const std::int64_t size : sizes) {
+    *++room = size;
+    keep_loop_plain();
+  }
 }
 
 [[gnu::flatten]] void TorchAbi::add_shapes(std::span<const IValue> inputs, WordScratch& words) const {
@@ -182,7 +180,7 @@ void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
 // its AliasInfo and two flags.
 void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
   const Words arguments = words_at(call[name_at_]) + 2 * string_words();
-  const std::size_t count = input_count(call);
+  const std::size_t count = input_count_(call);
   // An operator with no arguments still has a schema.
   if (count == 0) {
     *text.extend(1) = '\0';
@@ -275,8 +273,12 @@ void TorchAbi::add_tensor(Words tensor, WordScratch& words) const {
                            words_at(tensor[kFirstMember])[kFirstMember]};
   std::int64_t* room = add_header(header, words, 1 + 2 * rank);
   room[0] = tensor[rank_at_ + kStorageOffset];
-  copy_dimensions(sizes.data(), rank, room + 1);
-  copy_dimensions(sizes.data() + std::max<std::size_t>(rank, kInlineSizes), rank, room + 1 + rank);
+  const Words strides = sizes.data() + std::max<std::size_t>(rank, kInlineSizes);
+  for (std::size_t axis = 0; axis < rank; ++axis) {
+    room[1 + axis] = sizes[axis];
+    room[1 + rank + axis] = strides[axis];
+    keep_loop_plain();
+  }
 }
 
 // Before PyTorch 2.10, a flag comes before the tensor.

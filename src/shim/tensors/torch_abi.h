@@ -33,15 +33,17 @@ class TorchAbi {
 
   const char* (*name)(Words call) = nullptr;
   bool (*is_async)(Words call) = nullptr;
-  std::size_t (*input_count)(Words call) = nullptr;
   std::uint64_t (*thread_id)() = nullptr;
   bool has_values = false;
 
   // PyTorch destroys these once the observers have seen the call start, so a launch comes too late for them.
-  std::span<const IValue> inputs_of(Words call) const {
-    return last_of(
-        {reinterpret_cast<const IValue*>(call[inputs_at_]), static_cast<std::size_t>(call[inputs_at_ + 1])},
-        input_count(call));
+  // Nothing if it has not boxed them: see origin/dispatch.h.
+  std::optional<std::span<const IValue>> inputs_of(Words call) const {
+    const std::span stack(reinterpret_cast<const IValue*>(call[inputs_at_]),
+                          static_cast<std::size_t>(call[inputs_at_ + 1]));
+    const std::size_t count = input_count_(call);
+    if (stack.empty() && count != 0) return std::nullopt;
+    return last_of(stack, count);
   }
   // Appends the shapes that wire::OriginEvent describes.
   void add_shapes(std::span<const IValue> inputs, WordScratch& words) const;
@@ -52,6 +54,7 @@ class TorchAbi {
                     reinterpret_cast<const IValue*>(call[outputs_at_ + 1])},
                    output_count_(call));
   }
+  bool has_outputs(Words call) const { return call[outputs_at_] != call[outputs_at_ + 1]; }
   // False for the calls that the dispatcher did not make, such as backward nodes and autograd.Functions.
   bool has_schema(Words call) const { return static_cast<std::uint8_t>(call[inputs_at_ - 2]) == 1; }
   // The number of the backward node that the call is, or of the next one to be made. -1 without autograd.
@@ -92,6 +95,7 @@ class TorchAbi {
   Words undefined_tensor_ = nullptr, nested_vtable_ = nullptr, plain_vtable_ = nullptr;
   const Object* python_class_ = nullptr;
   bool (*is_tensor_list_)(const IValue*) = nullptr;
+  std::size_t (*input_count_)(Words call) = nullptr;
   std::size_t (*output_count_)(Words call) = nullptr;
   std::size_t name_at_ = 0, inputs_at_ = 0, outputs_at_ = 0;  // In words, in a RecordFunction.
   std::size_t rank_at_ = 0;  // In a TensorImpl. Its sizes follow, or their address if there are many.
