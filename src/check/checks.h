@@ -7,6 +7,7 @@ namespace kspy::check {
 
 std::unique_ptr<Check> make_fault_check(Reporter& reporter);
 std::unique_ptr<Check> make_hang_check(Reporter& reporter);
+std::unique_ptr<Check> make_nan_check(Reporter& reporter);
 std::unique_ptr<Check> make_refusal_check(Reporter& reporter);
 
 // In a run, most checks get the records that are written, when they are. A prompt check gets them as they are

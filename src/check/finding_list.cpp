@@ -74,7 +74,8 @@ void FindingList::complete(record::Finding& finding) const {
   for (record::Related& related : finding.related) add_frames(related);
 }
 
-record::Named FindingList::name(const record::KernelCall& launch) {
+record::Named name_launch(const record::KernelCall& launch, std::span<const record::NamedValue> constants,
+                          const LaunchText& launch_text) {
   record::Named named{.seq = launch.seq,
                       .label = std::string(launch.label),
                       .caller = std::string(launch.caller.value_or("")),
@@ -82,11 +83,15 @@ record::Named FindingList::name(const record::KernelCall& launch) {
                       .stack_id = launch.stack_id,
                       .stream = launch.stream,
                       .graph = launch.graph};
+  if (launch_text) named.call = cut_to(launch_text(launch, constants), kMaxCallColumns);
+  return named;
+}
+
+record::Named FindingList::name(const record::KernelCall& launch) {
   std::span<const record::NamedValue> constants;
   if (const auto kept = constants_.find(launch.kernel_id.value_or(0)); kept != constants_.end())
     constants = kept->second;
-  if (launch_text_) named.call = cut_to(launch_text_(launch, constants), kMaxCallColumns);
-  return named;
+  return name_launch(launch, constants, launch_text_);
 }
 
 record::Finding* FindingList::revise(std::string_view key) {

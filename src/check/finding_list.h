@@ -14,6 +14,10 @@ constexpr std::size_t kMaxFindingsOfKind = 50;
 constexpr std::string_view kCapNotice = "findings";
 std::string describe_cap(std::string_view kind);
 
+// As Reporter::name, for whoever has the kernel's constants.
+record::Named name_launch(const record::KernelCall& launch, std::span<const record::NamedValue> constants,
+                          const LaunchText& launch_text);
+
 class FindingList final : public Reporter {
  public:
   struct Entry {

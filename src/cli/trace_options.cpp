@@ -76,7 +76,8 @@ void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
   data.flag("--sync", options.sync, "Wait after each launch, to find the one that faults");
   data.flag("--locate", options.locate,
             "Have the GPU mark its progress, to name the launch that faults or hangs. Implies --stack");
-  data.flag("--check-finite", options.check_finite, "Find the first launch that makes a NaN");
+  data.flag("--check-finite", options.check_finite,
+            "Name the launch that makes a NaN, in graphs too. Implies --tensors and --stack");
   data.flag("--check-inf", options.check_infinities, "The same for a NaN or an infinity");
   const auto add_layouts = [&](const std::string& path) {
     options.layout_files.push_back(read_layouts(path));

@@ -225,6 +225,16 @@ const Buffer* BufferMap::look_up(std::uint64_t address) const {
   return *pooled ? &**pooled : segment;
 }
 
+bool BufferMap::is_mapped(ByteRange range) const {
+  for (std::uint64_t at = range.address; at < range.end(); at = allocations_.boundary_after(at)) {
+    const Buffer* allocation = allocations_.find(at);
+    // An allocator may get its memory in a way that kspy does not see.
+    if (allocation == nullptr) return at == range.address;
+    if (allocation->is_freed) return false;
+  }
+  return true;
+}
+
 Buffer BufferMap::revisit(const Buffer& captured, std::uint64_t pointer) const {
   if (captured.is_graph_owned) return captured;
   const Buffer* allocation = allocations_.find(pointer);

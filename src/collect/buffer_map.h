@@ -57,6 +57,9 @@ class BufferMap {
     return present != nullptr && present->id == buffer.id && !present->is_freed;
   }
 
+  // False if the driver is known to have no memory for some of the range, as a tensor can outlast it.
+  bool is_mapped(ByteRange range) const;
+
   // What has become of the buffer that a graph's pointer had when the graph was built.
   Buffer revisit(const Buffer& captured, std::uint64_t pointer) const;
 

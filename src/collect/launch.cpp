@@ -116,6 +116,8 @@ void LaunchRecorder::fill(record::KernelCall& record, const Launch& launch) {
   has_seen_observation_ = has_seen_observation_ || launch.observation;
   if (has_seen_observation_)
     static_cast<record::Observation&>(record) = launch.observation ? *launch.observation : unwatched;
+  if (has_seen_observation_ && launch.awaits_verdict() && record.skipped.empty())
+    record.skipped = "its scans had not come back when its record had to be written";
   record.gemm = launch.gemm;
   if (detail_ != ArgumentDetail::kNone) fill_arguments(record, launch);
   // The other views hold kspy's own words.

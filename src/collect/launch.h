@@ -91,6 +91,7 @@ struct Observation : record::Observation {
   // Set while some `data` waits for the operator's outputs. It does without them, for a record that cannot
   // wait.
   std::function<void()> complete_data;
+  bool awaits_verdict = false;     // Of --check-finite.
   bool is_cited = false;           // A message points to the record, so --last and a full log keep it.
   std::uint16_t fault_status = 0;  // The error with which the wait after the launch ended.
 };
@@ -155,6 +156,7 @@ struct Launch {
   bool is_graph_capture() const { return event.call.capturing != 0; }
   bool is_in_graph() const { return graph.id != 0; }
   bool is_cited() const { return observation && observation->is_cited; }
+  bool awaits_verdict() const { return observation && observation->awaits_verdict && !is_pending; }
   // Its operator has not returned, so the outputs among its pointers are not known yet.
   bool awaits_outputs() const { return origin.tensors && origin.tensors->awaits_outputs() && !is_pending; }
   bool has_flag(wire::LaunchFlag flag) const { return (event.flags & flag) != 0; }

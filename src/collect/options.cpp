@@ -8,9 +8,9 @@ void TraceOptions::settle() {
   if (last > 0 && (memory || !capture.empty()))
     throw std::invalid_argument(
         "--last drops the earlier records that --memory and --capture need, so it goes with neither");
-  tensors = tensors || !layers.empty();
+  tensors = tensors || !layers.empty() || checks_data();
   ops = ops || tensors;
-  stack = stack || locate;
+  stack = stack || locate || checks_data();
   if (capture.empty()) return;
   if (!output.empty() || !code.empty())
     throw std::invalid_argument(

@@ -59,14 +59,6 @@ void TraceState::prepare_records(const Launch& launch) {
     origins.stacks().prepare_record(launch, log.author());
 }
 
-std::string TraceState::cite(Launch& launch) const {
-  // The first kernel of a graph stands for the whole replay, whether it is selected or not.
-  if (!launch.is_selected)
-    return fmt::format("It has seq {}, and the filters left its record out", launch.seq);
-  launch.observe().is_cited = true;
-  return fmt::format("Its record has seq {}", launch.seq);
-}
-
 void TraceState::change_memory(const wire::MemoryEvent& event) {
   if (event.change == wire::MemoryChange::kContextGone) locator->on_context_gone(event.context);
   buffers.apply(event);
@@ -150,6 +142,9 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kGemm:
       if (const auto gemm = wire::take<wire::GemmEvent>(bytes))
         gemm_by_thread_[gemm->tid] = std::make_shared<Gemm>(++last_gemm_id_, *gemm, state_.buffers);
+      return;
+    case kGemmEnd:
+      if (const auto& gemm = gemm_by_thread_[small<wire::GemmEndEvent>(bytes).tid]) gemm->has_returned = true;
       return;
     case kStack: return state_.origins.stacks().define(bytes);
     case kOrigin: return state_.origins.apply(bytes);
@@ -482,6 +477,7 @@ void ProcessTrace::add_blind_spot(std::string_view kind, std::string_view messag
 }
 
 void ProcessTrace::flush() {
+  state_.observer->on_flush();
   if (const std::string& first = state_.tensors.first_unreadable(); !first.empty()) {
     state_.add_notice(
         "tensors",
@@ -505,6 +501,7 @@ void ProcessTrace::release_held(std::string_view why_untimed) {
 }
 
 void ProcessTrace::dump(std::string_view why_untimed) {
+  state_.observer->on_flush();
   release_held(why_untimed);
   locator().dump();
   state_.log.dump();

@@ -36,6 +36,8 @@ class Observer {
   virtual void on_blind_spot() {}
   // A PyTorch operator has returned, so its launches no longer await their outputs.
   virtual void on_outputs() {}
+  // Comes every few milliseconds, and before a dump.
+  virtual void on_flush() {}
 
   virtual Findings finish() { return {}; }
 };
@@ -65,8 +67,6 @@ struct TraceState {
   void add_notice(std::string_view kind, std::string_view message, std::optional<record::Module> module = {});
   // Sees to it that the launch's kernel and stack have definitions.
   void prepare_records(const Launch& launch);
-  // Has the log keep the launch's record. Returns the sentence by which a message points to that record.
-  std::string cite(Launch& launch) const;
 
   bool records_memory() const { return options.memory && !filter.is_paused() && !filter.is_over(); }
   // These two also tell the observer, and write the records of --memory.

@@ -114,10 +114,6 @@ bool needs_widening(ElementType type) {
   return type.scalar.encoding > Encoding::kFloat || (type.is_complex && type.scalar.size < sizeof(float));
 }
 
-bool is_bad(double value, bool with_infinities) {
-  return with_infinities ? !std::isfinite(value) : std::isnan(value);
-}
-
 std::vector<float> table_for(Scalar scalar) {
   std::vector<float> table(std::size_t{1} << (8 * scalar.size));
   for (std::uint32_t bits = 0; bits < table.size(); ++bits)
@@ -224,38 +220,6 @@ Statistics Array::statistics() const {
     all.finite = count - all.nans - all.infinities;
     all.mean = all.finite > 0 ? sum / static_cast<double>(all.finite) / kScale : 0;
     return all;
-  });
-}
-
-BadValues Array::compare_bad(const Array& before, std::uint64_t size, bool with_infinities) const {
-  const std::size_t width = type.scalar.size;
-  const std::size_t count = std::min({size, bytes.size(), before.bytes.size()}) / width;
-  return with_loader(type.scalar, [&](auto value_at) {
-    BadValues bad;
-    for (std::size_t index = 0; index < count; ++index) {
-      const double value = value_at(bytes.data(), index);
-      const double earlier = value_at(before.bytes.data(), index);
-      if (!is_bad(value, with_infinities)) [[likely]] {
-        bad.healed += is_bad(earlier, with_infinities) ? 1 : 0;
-      } else if (std::memcmp(&bytes[index * width], &before.bytes[index * width], width) == 0) {
-        ++bad.kept;
-      } else {
-        ++(std::isnan(value) && std::isnan(earlier) ? bad.rewritten : bad.made);
-      }
-    }
-    return bad;
-  });
-}
-
-std::optional<std::uint64_t> find_bad(std::span<const std::byte> bytes, Scalar scalar, std::uint64_t begin,
-                                      std::uint64_t end, bool with_infinities) {
-  const auto first_from = [&](std::uint64_t offset) { return (offset + scalar.size - 1) / scalar.size; };
-  const std::uint64_t count = std::min<std::uint64_t>(first_from(end), bytes.size() / scalar.size);
-  return with_loader(scalar, [&](auto value_at) -> std::optional<std::uint64_t> {
-    for (std::uint64_t index = first_from(begin); index < count; ++index) {
-      if (is_bad(value_at(bytes.data(), index), with_infinities)) return index * scalar.size;
-    }
-    return std::nullopt;
   });
 }
 

@@ -99,14 +99,6 @@ struct Statistics {
   double mean = 0;
 };
 
-// What became of bad values, place by place, between two readings of one array.
-struct BadValues {
-  std::uint64_t made = 0;       // They were good, or bad in another way.
-  std::uint64_t rewritten = 0;  // NaNs that have other bits.
-  std::uint64_t kept = 0;       // Bit for bit.
-  std::uint64_t healed = 0;
-};
-
 // Data that was read from the GPU, row-major and dense. Its scalars have at most 8 bytes.
 struct Array {
   ElementType type;
@@ -115,9 +107,6 @@ struct Array {
 
   Statistics statistics() const;
 
-  // Among the first `size` bytes. A value is bad if it is NaN, or if asked infinite.
-  BadValues compare_bad(const Array& before, std::uint64_t size, bool with_infinities) const;
-
   void conjugate();
 
   // The bytes of a .npy file are the header and then the body. The body is `bytes`, or is made in
@@ -125,9 +114,5 @@ struct Array {
   std::string npy_header() const;
   std::span<const std::byte> npy_body(std::vector<float>& storage) const;
 };
-
-// The offset of the first bad value that starts in [begin, end) of `bytes`.
-std::optional<std::uint64_t> find_bad(std::span<const std::byte> bytes, Scalar scalar, std::uint64_t begin,
-                                      std::uint64_t end, bool with_infinities);
 
 }  // namespace kspy::decode

@@ -52,7 +52,7 @@ class Clients {
         wire::CollectorPage{.tick_source = collect::best_tick_source(),
                             .supervisor = job.supervisor,
                             .watches_launches = options.sync || options.reads_data() || options.hash,
-                            .watches_gemms = options.reads_data(),
+                            .watches_gemms = options.shows_data(),
                             .records_transfers = options.memory || options.hash || options.checks_data(),
                             .takes_turns = options.hash,
                             .records_stacks = options.stack,
@@ -61,7 +61,7 @@ class Clients {
                             .records_times = options.time,
                             .records_waits = options.locate,
                             .marks_progress = options.locate,
-                            .scans_launches = false,
+                            .scans_launches = options.checks_data(),
                             .instrumentation = options.instrumentation()};
     page_->come_alive();
   }

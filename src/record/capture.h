@@ -3,6 +3,7 @@
 
 #include "base/ranges.h"
 #include "record/findings.h"
+#include "record/nonfinite.h"
 #include "record/progress.h"
 #include "record/records.h"
 
@@ -216,8 +217,8 @@ bool for_each_type(Visit visit) {
     return (visit(static_cast<const Types*>(nullptr)) || ...);
   }.template operator()<Launch, Process, Driver, GraphNode, Pending, BlindSpot, Notice, Kernel, Stack, Pause,
                         Resume, Mark, Alloc, Free, FreeRefused, Copy, Memset, LayoutCheck, Unended, Waiting,
-                        Fault, Finding, Coverage, Gap, End, Capture, Region, Contents, Step, Obstacle,
-                        CaptureEnd, CaptureCut>();
+                        Fault, Nonfinite, Finding, Coverage, Gap, End, Capture, Region, Contents, Step,
+                        Obstacle, CaptureEnd, CaptureCut>();
 }
 
 }  // namespace kspy::record

@@ -354,6 +354,35 @@ struct InputWriter {
   }
 };
 
+// What the GPU has counted behind one pointer.
+struct Scan {
+  std::string name;
+  Buffer buffer;
+  Tensor tensor;
+  bool is_output = false, whole_range = false;
+  std::uint64_t nans = 0, infinities = 0, negative_infinities = 0;
+  std::vector<std::uint64_t> first_index;
+  std::optional<double> min, max;
+
+  static constexpr std::string_view kName = "scan";
+  static constexpr void fields(auto& field) {
+    field("name", &Scan::name, kIfSet, "Of the parameter, or of the GEMM's operand");
+    field("buffer", &Scan::buffer, kAlways);
+    field("tensor", &Scan::tensor, kAlways, "What it points to");
+    field("is_output", &Scan::is_output, kIfSet,
+          "This is after the launch. The others are inputs, before it");
+    field("whole_range", &Scan::whole_range, kIfSet,
+          "What lies behind the tensor in its buffer may count too");
+    field("nans", &Scan::nans, kIfSet);
+    field("infinities", &Scan::infinities, kIfSet);
+    field("negative_infinities", &Scan::negative_infinities, kIfSet, "How many there were");
+    field("first_index", &Scan::first_index, kIfSet,
+          "Of the NaN that is first in memory, or else of the infinity");
+    field("min", &Scan::min, kIfSet);
+    field("max", &Scan::max, kIfSet, "Of the finite values");
+  }
+};
+
 // CUDA's launch attributes that have no field in the launch itself.
 struct LaunchAttributes {
   std::string cluster_scheduling_policy, mem_sync_domain, portable_cluster_size_mode, shared_memory_mode;
@@ -437,6 +466,7 @@ struct Observation {
   std::uint64_t wrote_nonfinite = 0;
   std::optional<bool> clean_inputs;
   std::optional<InputWriter> input_writer;
+  std::vector<Scan> scans;
   std::optional<std::vector<Write>> writes;
   bool unhashed = false;
 
@@ -444,7 +474,11 @@ struct Observation {
     field("fault", &Observation::fault, kIfSet, "", Values{"kernel graph"});
     field("wrote_nonfinite", &Observation::wrote_nonfinite, kIfSet);
     field("clean_inputs", &Observation::clean_inputs, kIfSet);
-    field("input_writer", &Observation::input_writer, kIfSet, "See [faults](faults.md)");
+    field("input_writer", &Observation::input_writer, kIfSet,
+          "See [faults](faults.md) and [NaNs](nans.md#in-the-log)");
+    field("scans", &Observation::scans, kIfSet,
+          "Under `--check-finite`, the tallies of a launch that made NaNs, or was among the first to pass "
+          "them on");
     field("writes", &Observation::writes, kIfSet);
     field("writes_of", &Observation::writes_of, kIfSet, "Under `--hash`, what it changed. [Below](#hashes)",
           Values{"graph"});

@@ -64,7 +64,9 @@ class DeviceReader {
   // Looks in the function's module. A variable that is not found has no size.
   std::vector<ByteRange> find_variables(std::uint64_t function, std::span<const std::string> names);
 
-  void conclude(wire::Action action) { channel_.order(request_, {action}); }
+  void conclude(wire::Action action, std::uint32_t scan_job = wire::kNoScanJob) {
+    channel_.order(request_, {.action = action, .scan_job = scan_job});
+  }
 
  private:
   void command(const wire::Order& order, wire::Bytes details, std::span<std::byte> answer);

@@ -23,10 +23,7 @@ Region region_at(const Binding& binding, const decode::Pointee& pointee, const d
                 .may_be_floats = true,
                 .is_const = pointee.is_const,
                 .is_output = pointee.is_output,
-                .is_surely_read = pointee.is_const,
-                .is_surely_written = pointee.is_output,
-                .offsets = {binding.offset}};
-  if (binding.buffer.is_freed) region.skipped = kFreedBuffer;
+                .offset = binding.offset};
   const std::optional<decode::NumericType> element = pointee.element_in(arguments);
   if (!element || element->element.size > sizeof(double)) return region;
   const std::uint64_t fitting = region.size / element->size();
@@ -44,44 +41,6 @@ Region region_at(const Binding& binding, const decode::Pointee& pointee, const d
   region.may_be_packed = element->element.encoding == Encoding::kSigned &&
                          element->element.size <= sizeof(int) && !pointee.codes && !region.has_length;
   return region;
-}
-
-// The check raises alarms, so it takes nothing from a tensor that is only inferred.
-void apply_tensor(Region& region, const record::Tensor& tensor) {
-  const std::optional<decode::ElementType> type = element_type_named(tensor.dtype);
-  if (!type || tensor.inferred || region.has_length || region.is_cut) return;
-  if (region.type.scalar.encoding == Encoding::kPointer) return;
-  if (!region.is_typed || (region.may_be_floats && type->is_floating())) {
-    region.type = {type->scalar};
-    region.is_typed = true;
-    region.is_inferred = false;
-    region.may_be_floats = may_be_floats({type->scalar}, {});
-    region.may_be_packed = type->scalar.encoding == Encoding::kSigned && type->scalar.size <= sizeof(int);
-  }
-  if (const std::optional<View> view = View::of(tensor, region.size)) {
-    region.size = view->span_bytes();
-    region.ends_with_tensor = true;
-  }
-  region.size -= region.size % region.type.size();
-}
-
-void add_region(LaunchData& data, Region region) {
-  if (region.type.scalar.encoding == Encoding::kPointer)
-    data.why_incomplete = "a pointer leads to other pointers";
-  const auto same = std::ranges::find_if(data.regions, [&](const Region& other) {
-    return other.address == region.address && other.size == region.size && other.type == region.type &&
-           other.has_length == region.has_length;
-  });
-  if (same == data.regions.end()) return data.regions.push_back(std::move(region));
-  same->offsets.push_back(region.offsets.front());
-  same->is_inferred = same->is_inferred && region.is_inferred;
-  same->is_cut = same->is_cut || region.is_cut;
-  same->may_be_floats = same->may_be_floats || region.may_be_floats;
-  same->is_const = same->is_const && region.is_const;
-  same->is_output = same->is_output && region.is_output;
-  // An in-place operation is given its tensor twice.
-  same->is_surely_read = !same->is_output;
-  same->is_surely_written = same->is_surely_written || region.is_surely_written;
 }
 
 // For a field in which no word was bound.
@@ -123,8 +82,7 @@ std::vector<Region> regions_of(const Launch& launch) {
 LaunchData data_of(const Launch& launch, const BufferMap& buffers) {
   LaunchData data;
   const decode::Arguments arguments = launch.arguments();
-  std::vector<collect::PointerTensor> tensors = tensors_of(launch);
-  tensors.resize(launch.bindings.size());
+  data.regions.reserve(launch.bindings.size());
   std::size_t next = 0;
   launch.for_each_leaf([&](const decode::Field& field) {
     const auto is_bound = [&] {
@@ -132,22 +90,13 @@ LaunchData data_of(const Launch& launch, const BufferMap& buffers) {
     };
     if (!is_bound()) look_for_lost_pointers(data, field, arguments, buffers);
     for (; is_bound(); ++next) {
-      Region region = region_at(launch.bindings[next], field.pointee, arguments);
-      if (const std::optional<record::Tensor>& tensor = tensors[next].tensor) apply_tensor(region, *tensor);
-      add_region(data, std::move(region));
+      const Region& region =
+          data.regions.emplace_back(region_at(launch.bindings[next], field.pointee, arguments));
+      if (region.type.scalar.encoding == Encoding::kPointer)
+        data.why_incomplete = "a pointer leads to other pointers";
     }
   });
   return data;
-}
-
-void LaunchData::run_beside(LaunchData& other) {
-  for (const Region& mine : regions) {
-    const auto is_shared = [&](const Region& theirs) {
-      return !(mine.is_const && theirs.is_const) && mine.range().overlaps(theirs.range());
-    };
-    if (std::ranges::any_of(other.regions, is_shared))
-      why_incomplete = other.why_incomplete = "another thread's launch had the same buffer meanwhile";
-  }
 }
 
 }  // namespace kspy::watch

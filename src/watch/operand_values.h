@@ -6,35 +6,24 @@
 
 namespace kspy::watch {
 
-// A check that needs the same operands derives from this, so that each is read once.
-class OperandValues : public Part {
+class OperandValues final : public Part {
  public:
-  explicit OperandValues(TraceState& state) : trace(state) {}
+  explicit OperandValues(TraceState& state) : trace_(state) {}
 
-  void before_gemm(WatchedGemm& call, DeviceReader& device) final {
+  void before_gemm(WatchedGemm& call, DeviceReader& device) override {
     call.c =
         read_operand(*call.gemm, *std::ranges::find(call.gemm->operands, &Gemm::c, &Operand::field), device);
   }
 
   void after_gemm(WatchedGemm& call, DeviceReader& device) override {
-    read_operands(call, device, [](const auto&...) {});
-  }
-
- protected:
-  // Calls `visit(operand, its array, their statistics)` for each operand that can be read.
-  void read_operands(WatchedGemm& call, DeviceReader& device, auto visit) const {
     Gemm& gemm = *call.gemm;
     for (const Operand& operand : gemm.operands) {
       const auto array = operand.field == &Gemm::c ? std::move(call.c) : read_operand(gemm, operand, device);
       if (!array) continue;
-      const decode::Statistics statistics = array->statistics();
-      visit(operand, *array, statistics);
       record::Statistics& described = gemm.tensor(operand);
-      if (trace.options.shows_data()) described = describe_values(*array, statistics, trace.values);
+      described = describe_values(*array, array->statistics(), trace_.values);
     }
   }
-
-  TraceState& trace;
 
  private:
   static std::optional<decode::Array> read_operand(Gemm& gemm, const Operand& operand,
@@ -44,6 +33,8 @@ class OperandValues : public Part {
     gemm.tensor(operand).skipped = error.what();
     return std::nullopt;
   }
+
+  TraceState& trace_;
 };
 
 }  // namespace kspy::watch

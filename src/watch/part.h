@@ -38,6 +38,11 @@ class Part {
  public:
   virtual ~Part() = default;
 
+  // At the start of a call that has a selected launch. Returns the wire::Order::scan_job.
+  virtual std::uint32_t plan_scans(WatchedCall& /*call*/) { return wire::kNoScanJob; }
+  // The thread has its answer, so work that is done now does not hold it up.
+  virtual void catch_up() {}
+
   // The stream is idle, and the call has a selected launch or is a copy or a memset.
   virtual void before(WatchedCall& /*call*/) {}
   virtual void after(WatchedCall& /*call*/) {}
@@ -61,6 +66,7 @@ class Part {
   virtual void on_texture(std::uint64_t /*handle*/) {}
   virtual void on_blind_spot() {}
   virtual void on_outputs() {}
+  virtual void on_flush() {}
   virtual bool is_holding() const { return false; }
   virtual void finish(collect::Findings& /*findings*/) {}
 };
@@ -73,13 +79,6 @@ std::unique_ptr<Part> make_finite_check(TraceState& trace);
 inline bool is_collective(const Launch& launch) {
   const std::string& name = launch.kernel->name.name;
   return name.starts_with("nccl") || name.find("nvshmem") != std::string::npos;
-}
-
-// "launch 5 of process 812, add<float>," or "replay 0 of graph 1 in process 812", to start a sentence.
-inline std::string name_in_process(const Launch& launch, pid_t pid) {
-  if (launch.is_in_graph())
-    return fmt::format("replay {} of graph {} in process {}", launch.graph.replay, launch.graph.id, pid);
-  return fmt::format("launch {} of process {}, {},", launch.seq, pid, launch.kernel->name.label);
 }
 
 }  // namespace kspy::watch

@@ -67,11 +67,8 @@ class Watcher final : public collect::Observer {
   explicit Watcher(TraceState& trace) : trace_(trace), options_(trace.options) {
     if (options_.hash) parts_.push_back(make_hashes(trace));
     if (options_.shows_pointer_data()) parts_.push_back(make_pointer_values(trace));
-    if (options_.checks_data()) {
-      parts_.push_back(make_finite_check(trace));
-    } else if (options_.shows_data()) {
-      parts_.push_back(std::make_unique<OperandValues>(trace));
-    }
+    if (options_.shows_data()) parts_.push_back(std::make_unique<OperandValues>(trace));
+    if (options_.checks_data()) parts_.push_back(make_finite_check(trace));
   }
 
   void watch_launch(const wire::WatchEvent& event, std::span<Launch> launches) override {
@@ -84,7 +81,7 @@ class Watcher final : public collect::Observer {
     // The time that kspy itself takes must not make the log give up on the operator's outputs.
     if (!launches.empty() && launches.front().awaits_outputs())
       launches.front().origin.tensors->call->awaited_since_us = 0;
-    if (event.moment == Moment::kBegin && event.status == 0) return call.device.conclude(begin(call));
+    if (event.moment == Moment::kBegin && event.status == 0) return answer_begin(call);
     for (Launch& launch : launches)
       launch.was_awaited = event.moment == Moment::kReadyAfter && event.status == 0;
     if (event.status == wire::kWaitTimedOut) tell(&Part::on_unwatched_work);
@@ -136,6 +133,7 @@ class Watcher final : public collect::Observer {
   void on_texture(std::uint64_t handle) override { tell(&Part::on_texture, handle); }
   void on_blind_spot() override { tell(&Part::on_blind_spot); }
   void on_outputs() override { tell(&Part::on_outputs); }
+  void on_flush() override { tell(&Part::on_flush); }
 
   collect::Findings finish() override {
     for (auto& [thread, call] : std::exchange(gemms_, {})) {
@@ -168,6 +166,17 @@ class Watcher final : public collect::Observer {
     tell(&Part::miss, call, reason);
   }
 
+  void answer_begin(WatchedCall& call) {
+    const Action action = begin(call);
+    std::uint32_t scan_job = wire::kNoScanJob;
+    if (has_selected(call.launches) && !call.launches.front().is_graph_capture() && has_log()) {
+      for (const std::unique_ptr<Part>& part : parts_) scan_job = std::min(scan_job, part->plan_scans(call));
+    }
+    call.device.conclude(action, scan_job);
+    tell(&Part::catch_up);
+    trace_.log.release_ready();
+  }
+
   Action begin(WatchedCall& call) {
     // Nothing may be running during another call's turn, or its writes would be charged to that call.
     const Action unselected = options_.hash && !trace_.filter.is_over() ? Action::kWait : Action::kProceed;
@@ -182,11 +191,13 @@ class Watcher final : public collect::Observer {
       const bool is_never_selected = trace_.filter.is_over() || !first.kernel->is_selected;
       return is_never_selected || is_left_to_gemm ? Action::kNeverAsk : Action::kProceed;
     }
+    if (!options_.sync && !options_.hash && !options_.shows_data() && options_.checks_data())
+      return Action::kProceed;
     if (has_collective) {
       miss(call, "waiting for a collective could hang it");
       return Action::kProceed;
     }
-    if (first.is_in_graph() && options_.reads_data())
+    if (first.is_in_graph() && options_.shows_data())
       call.skip("data cannot be read between the kernels of a graph");
     const bool has_own_data = !first.is_in_graph() && !first.gemm;
     return options_.sync || options_.hash || has_own_data ? Action::kWait : Action::kProceed;

@@ -59,6 +59,11 @@ struct GemmEvent {
   std::int16_t compute_type = 0;  // cublasComputeType_t, or 0 where the call does not name one.
 };
 
+// Under --check-finite, the thread's GEMM has launched its last kernel.
+struct GemmEndEvent {
+  std::uint32_t tid;
+};
+
 // Under --tensors, the program has given cuBLAS this memory to work in.
 struct WorkspaceEvent {
   std::uint64_t address;

@@ -30,6 +30,7 @@ enum class EventKind : std::uint8_t {
   kNotice,        // NoticeEvent, then its kind and its message
   kMemory,        // MemoryEvent
   kGemm,          // GemmEvent
+  kGemmEnd,       // GemmEndEvent
   kWatch,         // WatchEvent
   kCompilation,   // CompilationEvent
   kImageLoader,   // As kImageFile, for the library that loaded an image from the heap

@@ -1,5 +1,7 @@
 #include "wire/ring_reader.h"
 
+#include <sched.h>
+
 namespace kspy::wire {
 namespace {
 
@@ -211,6 +213,13 @@ std::optional<std::int32_t> RingReader::await_served(std::uint32_t request, std:
 
 void RingReader::sleep(std::int64_t timeout_ns) const {
   futex_wait(memory_.control().doorbell, doorbell_, timeout_ns);
+}
+
+bool RingReader::spin(std::int64_t timeout_ns) const {
+  for (const std::int64_t start = now_ns(); memory_.control().doorbell.load() == doorbell_; sched_yield()) {
+    if (now_ns() - start > timeout_ns) return false;
+  }
+  return true;
 }
 
 void RingReader::wake() const {

@@ -16,6 +16,10 @@ constexpr std::uint32_t kScanThreads = 256;
 constexpr std::uint32_t kScanBlocksInSm = 3;
 constexpr std::size_t kScanAxes = 4;
 
+// A filter tells apart the NaN that a GPU computes, any other NaN, and the two infinities. So a kernel's NaNs
+// show even in memory that was full of others.
+constexpr std::uint32_t kFilterClasses = 4;
+
 // All zeros stand for no element, so that threads can join their tallies in any order.
 struct Tally {
   enum Sum : std::uint8_t {
@@ -24,9 +28,10 @@ struct Tally {
     kNans,
     kInfinities,
     kNegativeInfinities,
-    // After the kernel, with a filter: those in places that surely had none of their sort before.
+    // After the kernel, with a filter: those in places that surely had no NaN before, or no such infinity.
     kNewNans,
     kNewInfinities,
+    kReplacedNans,  // They are of another class than the NaN that may have been there.
     kSums
   };
   // A least value is kept as its complement. A place is a byte offset from the region's address.
@@ -35,7 +40,7 @@ struct Tally {
     kLeast,
     kFirstNan,
     kFirstInfinity,
-    kFirstNewNan,
+    kFirstNewNan,  // Or replaced one.
     kFirstNewInfinity,
     kEndOfBad,  // The place behind the last NaN or infinity.
     kMaxima
@@ -73,8 +78,8 @@ struct alignas(kScanAlignment) ScanRegion {
   bool is_scanned_after;
   bool is_unreadable;  // The process sets it, if the driver does not say that its GPU may read all of this.
 
-  // The scan before sets a bit for each bad element. With fewer than two bits for each element, some share
-  // one.
+  // The scan before sets a bit for each bad element. With fewer than kFilterClasses bits for each element,
+  // some share one.
   std::uint32_t filter_offset;  // From the job.
   std::uint32_t filter_bits;    // A power of 2, or 0 for no filter.
 

@@ -1,11 +1,13 @@
 """--check-finite and --check-inf name the right launch, and say how much they checked."""
 
 import json
+import os
+import signal
 import textwrap
 
 import pytest
 
-from harness import script
+from harness import await_ready, errors_in, of_type, proceed, script, torch_on_mock, wait_until, why_judged
 
 START = """
 divide, stream = load(DIVIDE), make("cuStreamCreate", 0)
@@ -17,6 +19,7 @@ def pretend(function, *values, writes=()):
     assert launch(function, *values, stream=stream) == 0
     library.mock_during_launch(None)
 def upload_unseen(data, address): ctypes.memmove(address, data, len(data))
+def read(address, size=16): call("cuMemcpyDtoH_v2", bytes(size + 1)[1:], address, c_size_t(size))
 def untyped(address, writes=()): pretend(load("untyped"), address, 0, floats(1), bytes(8), writes=writes)
 def tensor(data):
     address = allocate(len(data))
@@ -36,6 +39,11 @@ def check(tracer, source, options=None, layouts=None):
 
 def verdict(launch):
     return launch.get("wrote_nonfinite"), launch.get("clean_inputs"), launch.get("input_writer")
+
+
+def message(run):
+    (finding,) = errors_in(run.records)
+    return finding["message"]
 
 
 def coverage(run):
@@ -64,7 +72,9 @@ def test_a_nan_amid_a_thousand_good_launches(driver, option, first, count):
         if "clean_inputs" in each
     ]
     assert flagged[:2] == [(100, 1, False), (first, count, True)]
-    assert f"launch {first} of process" in run.messages[-1] and "from inputs with none" in run.messages[-1]
+    given, made, *_ = sorted(errors_in(run.records), key=lambda each: each.get("seq", -1))
+    assert made["seq"] == first and "from inputs with none" in made["message"]
+    assert "a copy from the host" in given["message"] and given["related"][0]["seq"] == 100
 
 
 PAIR = {
@@ -106,9 +116,8 @@ def test_a_healthy_run_says_how_much_was_checked(either_way):
         call("cuGraphLaunch", instantiate(capture(stream, lambda: run(a, a, 1))), stream)
         """
     assert check(either_way, source).messages == [
-        "kspy: --check-finite checked 2 of 5 launches. Unchecked, wholly or in part: "
-        "2 because a pointer has no type (such as launch 1, untyped); "
-        "1 because data cannot be read between the kernels of a graph (replay 0 of graph 1)"
+        "kspy: --check-finite checked 3 of 5 launches. Unchecked, wholly or in part: "
+        "2 because a pointer has no type (such as launch 1, untyped)"
     ]
 
 
@@ -126,7 +135,11 @@ def test_a_program_without_cuda(tracer):
     [
         ("upload(bad, a)", {"kind": "copy", "seq": 1}, "came from a copy from the host before launch 1"),
         ("call('cuMemsetD8_v2', a, 255, c_size_t(4))", {"kind": "memset", "seq": 1}, "came from a memset"),
-        ("untyped(a, [(a, bad)])", {"kind": "launch", "seq": 1}, "launch 1, untyped, unchecked because"),
+        (
+            "untyped(a, [(a, bad)])",
+            {"kind": "launch", "seq": 1},
+            "launch 1, untyped, which is unchecked because",
+        ),
         (
             "b = allocate(16); untyped(b, [(b, bad)]); call('cuMemcpyDtoD_v2', a, b, c_size_t(16))",
             {"kind": "launch", "seq": 1},
@@ -143,38 +156,54 @@ def test_whatever_wrote_a_bad_input_is_named(mock, write, writer, name):
         """
     run = check(mock, source)
     assert verdict(run.launches[-1]) == (1, False, writer)
-    assert name in run.messages[-1] and "with none" not in run.stderr
+    assert name in message(run) and "seq" not in errors_in(run.records)[0] and "with none" not in run.stderr
 
 
 EXACT = [{"name": "in", "length": "n"}, {"name": "out", "length": "n", "reads": ":0"}, "n", "by"]
 DIVIDE = {"kernels": [{"kernel": "divide", "params": EXACT}]}
 
 
-def test_a_graph_that_may_have_written_a_bad_input_is_named(mock):
-    source = """
-        a, b = upload(floats(0, 1, 1, 1)), allocate(16)
-        graph = instantiate(capture(stream, lambda: launch(divide, a, b, 4, floats(0), stream=stream)))
-        call("cuGraphLaunch", graph, stream); upload_unseen(floats(nan), b); run(b, allocate(16), 1)
+SCALE = "scale_and_count"
+SCALING = {"kernels": [{"kernel": SCALE, "params": [{"name": "data", "type": "float*", "length": "n"}, "n"]}]}
+
+
+def test_a_nan_that_is_made_in_a_graph(mock):
+    """This kernel multiplies by a variable that is 0."""
+    source = f"""
+        scale = load("{SCALE}", b".version 8.0 .entry {SCALE}(.param .u64 data, .param .u32 n) {{}}")
+        a, b = upload(floats(1, 2, 3, 4)), upload(floats(1, 2, 3, 4))
+        graph, nodes = make("cuGraphCreate", 0), []
+        for data in (a, a, b):
+            nodes.append(add_node("cuGraphAddKernelNode_v2", graph, nodes[-1:], node_params(scale, data, 4)))
+        executable = instantiate(graph)
+        call("cuGraphNodeSetEnabled", executable, nodes[0], 0)
+        call("cuGraphLaunch", executable, stream)
+        upload(floats(1, 2, float("inf"), 4), b)
+        call("cuGraphLaunch", executable, stream)
+        run(b, allocate(16), 2)
         """
-    run = check(mock, source, layouts=DIVIDE)
-    assert verdict(run.launches[-1]) == (1, False, {"kind": "launch", "seq": 0, "inferred": True})
-    assert "may have come from replay 0 of graph 1" in run.messages[-1]
+    run = check(mock, source, layouts=SCALING)
+    (finding,) = errors_in(run.records)
+    assert (finding["seq"], finding["graph"]) == (3, {"id": 1, "replay": 1, "node": 2})
+    assert "1 NaN, the first at [2]" in finding["details"][0]
+    assert "a copy from the host" in finding["related"][0]["role"] and finding["related"][1]["seq"] == 4
+    assert coverage(run) == "--check-finite checked 5 of 5 launches"
 
 
 @pytest.mark.parametrize("write", ["run(out, a, 2)", "call('cuMemsetD8_v2', a, 0, c_size_t(16))"])
 def test_a_writer_of_good_values_is_not_named_for_an_unseen_write(mock, write):
     source = f"""
         a, out = allocate(16), upload(floats(1, 2, 3, 4))
-        {write}; upload_unseen(floats(nan), a); run(a, out, 2)
+        {write}; upload_unseen(floats(nan, 4), a); run(a, out, 2)
         """
     run = check(mock, source, layouts=DIVIDE)
-    assert verdict(run.launches[-1]) == (1, False, None) and "did not see what wrote" in run.messages[-1]
+    assert verdict(run.launches[-1]) == (1, False, None) and "did not see what wrote" in message(run)
 
 
 def test_a_writer_is_only_a_guess_after_a_launch_that_was_left_out(mock):
-    source = "a = upload(floats(1, 1, 1, 1)); untyped(a, [(a, floats(nan))]); run(a, allocate(16), 1)"
+    source = "a = upload(floats(1, 1, 1, 1)); untyped(a, [(a, floats(nan))]); run(a, allocate(16), 2)"
     run = check(mock, source, {"check-finite": True, "kernel": "divide"})
-    assert run.launches[0]["input_writer"]["inferred"] and "kspy could not see" in run.messages[-1]
+    assert run.launches[0]["input_writer"]["inferred"] and "may have come" in message(run)
 
 
 @pytest.mark.parametrize(
@@ -194,8 +223,8 @@ def test_no_launch_is_blamed_while_an_input_is_unknown(mock, first, struct, reas
     run = check(mock, source)
     suspect = {"kind": "copy", "seq": 0, "inferred": True} if reason == "no type" else None
     assert verdict(run.launches[0]) == (4, None, suspect) and reason in run.launches[0]["skipped"]
-    assert "may only have passed them on" in run.messages[-1] and "with none" not in run.stderr
-    assert ("a copy from the host" in run.messages[-1]) == bool(suspect)
+    assert "may only have passed them on" in message(run) and "with none" not in run.stderr
+    assert ("a copy from the host" in message(run)) == bool(suspect)
 
 
 def test_no_launch_is_blamed_whose_inputs_are_behind_a_table_of_pointers(mock):
@@ -217,7 +246,7 @@ def test_a_kernel_that_spreads_or_moves_a_nan_in_place_is_not_blamed(mock, resul
         """
     run = check(mock, source)
     assert verdict(run.launches[0])[1:] == (None, {"kind": "copy", "seq": 0, "inferred": True})
-    assert "may work in place" in run.messages[-1]
+    assert "may work in place" in message(run)
 
 
 def test_a_launch_is_not_blamed_for_what_another_thread_writes_behind_its_tensor(mock):
@@ -247,22 +276,30 @@ pretend(divide, good, out, 4, floats(0), writes=[(out, floats({0}, {0}, 5, 5))])
 def test_an_output_that_held_nans_already(mock, written, layouts):
     run = check(mock, STALE.format(written), layouts=layouts)
     assert verdict(run.launches[0]) == (2, True, None)
-    assert "launch 0 of" in run.messages[-1] and "2 NaNs from inputs with none" in run.messages[-1]
+    assert errors_in(run.records)[0]["seq"] == 0 and "2 NaNs from inputs with none" in message(run)
+
+
+def test_a_computed_nan_shows_in_an_output_that_was_filled_with_others(mock):
+    source = """
+        x, y = upload(floats(1, 2, 3, 4)), upload(floats(nan, nan, nan, nan))
+        pretend(divide, x, y, 4, floats(1), writes=[(y, floats(1, 2, 3) + struct.pack("I", 0x7FFFFFFF))])
+        """
+    assert verdict(check(mock, source).launches[0]) == (1, True, None)
 
 
 def test_an_output_of_unknown_length_that_held_the_very_same_nans(mock):
-    run = check(mock, STALE.format("nan") + "run(out, allocate(16), 1)")
+    run = check(mock, STALE.format("nan") + "sink = allocate(16); run(out, sink, 2); read(sink)")
     assert "held the same NaNs" in run.launches[0]["skipped"] and "(launch 0, divide)" in coverage(run)
-    assert "may have come from launch 0, divide" in run.messages[-1]
+    assert "may have come from launch 0, divide" in message(run)
 
 
 def test_garbage_behind_an_input_is_not_called_a_bad_input(mock):
     source = """
         a = tensor(floats(5, 5, nan, nan)); upload(floats(0, 1), a)
-        run(a, upload(bytes(16)), 0, 2)
+        out = upload(bytes(16)); run(a, out, 0, 2); read(out)
         """
     run = check(mock, source)
-    assert verdict(run.launches[0]) == (1, None, None) and "behind the tensor" in run.messages[-1]
+    assert verdict(run.launches[0]) == (1, None, None) and "behind the tensor" in message(run)
 
 
 @pytest.mark.parametrize(
@@ -316,7 +353,7 @@ NAN_AMONG_MANY = """
 
 def test_last_keeps_the_launch_that_the_message_names(mock):
     run = check(mock, NAN_AMONG_MANY, {"check-finite": True, "last": "2"})
-    assert any("Its record has seq 50" in message for message in run.messages)
+    assert [(each["seq"], each["label"]) for each in errors_in(run.records)] == [(50, "divide")]
     assert [launch["seq"] for launch in run.launches] == [50, 149, 150]
     assert (run.end["recorded"], run.end["filtered"], run.end["complete"]) == (3, 148, True)
 
@@ -324,9 +361,160 @@ def test_last_keeps_the_launch_that_the_message_names(mock):
 @pytest.mark.parametrize("more", [{}, {"last": "120"}])
 def test_a_full_log_keeps_the_launch_that_the_message_names(mock, more):
     run = check(mock, NAN_AMONG_MANY, {"check-finite": True, "max-size": "30kB", "stack": True} | more)
-    assert any("Its record has seq 50" in message for message in run.messages)
+    assert [(each["seq"], each["label"]) for each in errors_in(run.records)] == [(50, "divide")]
     (culprit,) = (launch for launch in run.launches if "wrote_nonfinite" in launch)
     earlier = {(record["type"], record.get("id")) for record in run.records[: run.records.index(culprit)]}
     assert {("kernel", culprit["kernel_id"]), ("stack", culprit["stack_id"])} <= earlier
     assert (culprit["seq"], run.launches[-1]["seq"], run.end["complete"]) == (50, 150, False)
     assert coverage(run) == "--check-finite checked 151 of 151 launches"
+
+
+OVERFLOW = """
+x, big, bad, out = upload(floats(1, 2, -3, 4)), allocate(16), allocate(16), allocate(16)
+for _ in range(3):
+    run(x, big, 0)
+    pretend(divide, big, bad, 4, floats(1), writes=[(bad, floats(1, nan, 1, nan))])
+    for _ in range(5): run(bad, out, 2)
+"""
+
+
+def test_a_report_has_the_output_the_inputs_the_infinity_and_the_spread(mock):
+    run = check(mock, OVERFLOW, layouts=DIVIDE)
+    (finding,) = errors_in(run.records)
+    assert (finding["seq"], finding["count"]) == (1, 3)
+    assert finding["details"] == [
+        "output out (buf3) float32: 2 NaNs, the first at [1], the others from 1 to 1",
+        "input in (buf2) float32: 4 infinities, the first at [0]",
+        "They spread to 15 more launches",
+    ]
+    assert [(each["role"], each["seq"]) for each in finding["related"]] == [
+        ("an infinity that went in was made by", 0),
+        ("last passed on by", 20),
+    ]
+    assert [launch["seq"] for launch in run.launches[:3] if "scans" in launch] == [1, 2]
+    (again,) = map(json.loads, mock.kspy("check", "--json", mock.log, status=1).stdout.splitlines())
+    assert (again["details"], again["count"]) == (finding["details"], 3)
+
+
+def test_check_inf_folds_the_nan_under_its_infinity(mock):
+    run = check(mock, OVERFLOW, {"check-inf": True}, DIVIDE)
+    assert message(run) == "divide made 4 infinities from inputs with none"
+
+
+def test_a_log_that_has_only_the_fields_of_launches(mock):
+    run = check(mock, OVERFLOW, layouts=DIVIDE)
+    mock.log.write_text("".join(json.dumps(launch) + "\n" for launch in run.launches))
+    (finding,) = map(json.loads, mock.kspy("check", "--json", mock.log, status=1).stdout.splitlines())
+    assert (finding["seq"], finding["count"], finding["related"][0]["count"]) == (1, 3, 15)
+
+
+@pytest.mark.parametrize("other", ["values", "stats", "sync", "hash", "locate", "time"])
+def test_it_goes_with_the_other_options(mock, other):
+    run = check(mock, OVERFLOW, {"check-finite": True, other: "data" if other == "values" else True}, DIVIDE)
+    assert [each["seq"] for each in errors_in(run.records)] == [1] and verdict(run.launches[1]) == (
+        2,
+        True,
+        None,
+    )
+
+
+STUCK = """
+from steps import order, other, steps
+a, out = upload(floats(0, 1, 1, 1)), allocate(16)
+order.value = -1
+steps(1, on=other)
+launch(divide, a, out, 4, floats(1), stream=other)
+run(a, allocate(16), 0)
+wait_for_test()
+"""
+
+
+def test_a_hang_and_a_kill_leave_the_records_and_the_other_streams_findings(mock):
+    process = mock.start(script(START + STUCK), {"check-finite": True}, {"MOCK_MAY_WAIT": "1"})
+    await_ready(process)
+    (traced,) = wait_until(lambda: of_type(mock.records_so_far(), "process"))
+    mock.kspy("ctl", traced["pid"], "dump")
+    assert ["skipped" in launch for launch in of_type(mock.records_so_far(), "launch")] == [False, True, True]
+    os.kill(traced["pid"], signal.SIGKILL)
+    run = mock.finish(process, None, log=mock.log)
+    assert [each["seq"] for each in errors_in(run.records)] == [
+        2
+    ] and "had not finished it when the trace ended" in coverage(run)
+
+
+def test_a_finding_is_printed_while_the_program_waits(mock):
+    source = "run(upload(floats(0, 1, 1, 1)), tensor(bytes(16)), 0); wait_for_test()"
+    process = mock.start(script(START + source), {"check-finite": True}, {"MOCK_MAY_WAIT": "1"})
+    await_ready(process)
+    (finding,) = wait_until(lambda: of_type(mock.records_so_far(), "finding"))
+    proceed(process)
+    assert finding["seq"] == 0 and mock.finish(process).stderr.count("error: nan: ") == 1
+
+
+def test_a_stuck_stream_holds_a_launch_up_once_and_leaves_room_for_others(mock):
+    source = """
+        from steps import order, other, steps
+        a, out, order.value = upload(floats(0, 1, 1, 1)), allocate(1 << 20), -1
+        steps(1, on=other)
+        for _ in range(500): launch(divide, a, out, 4, floats(1), stream=other)
+        run(a, allocate(1 << 20), 0)
+        """
+    run = check(mock, source)
+    assert [each["seq"] for each in errors_in(run.records)] == [501]
+    assert "no room" in run.launches[500]["skipped"] and "after 10 s" in run.launches[1]["skipped"]
+
+
+def on_pytorch(tracer, source, option="check-finite"):
+    prelude = "from nonfinite_cases import *\n"
+    return tracer.trace(torch_on_mock(prelude + textwrap.dedent(source)), {option: True})
+
+
+@pytest.mark.parametrize("option", ["check-finite", "check-inf"])
+def test_masks_removals_garbage_and_a_handled_overflow_are_quiet(pytorch, option):
+    run = on_pytorch(pytorch, "with launching(is_faithful=True): healthy()", option)
+    assert errors_in(run.records) == [], why_judged(run)
+    assert {each["fate"] for each in of_type(run.records, "nonfinite")} == {"removed", "skipped_step"}
+
+
+def test_what_a_where_or_a_scaler_does_not_mend(pytorch):
+    run = on_pytorch(pytorch, "with launching(is_faithful=True): harmful()")
+    operators = {launch["seq"]: launch["op"] for launch in run.launches}
+    facts = {(operators[each["seq"]], each["fate"]) for each in of_type(run.records, "nonfinite")}
+    assert {op for op, fate in facts if fate not in ("removed", "skipped_step")} == {
+        "aten::sqrt",
+        "aten::_softmax",
+        "aten::mul",
+        "aten::log",
+    }, why_judged(run)
+    assert ("aten::mul", "scale_exhausted") in facts and "a mask of -inf" in json.dumps(
+        of_type(run.records, "nonfinite")
+    )
+
+
+def test_an_operators_nans_are_charged_through_its_workspace(pytorch):
+    source = """
+        ours = torch.library.Library("ours", "DEF")
+        ours.define("convolve(Tensor x, float value) -> Tensor")
+        def convolve(x, value):
+            workspace = on_gpu(torch.empty(1024, dtype=torch.uint8))
+            ctypes.memset(workspace.data_ptr(), 255, 1024)
+            wanted, y = torch.full_like(x, value), on_gpu(torch.zeros_like(x))
+            launch_on(x, workspace)
+            launch_on(workspace, workspace[512:])
+            during_launch(lambda: ctypes.memmove(y.data_ptr(), wanted.data_ptr(), y.nbytes))
+            launch_on(workspace[512:], y)
+            library.mock_during_launch(None)
+            return y
+        ours.impl("convolve", convolve, "CompositeExplicitAutograd")
+        x = on_gpu(torch.arange(15, dtype=torch.bfloat16).reshape(3, 5))
+        torch.ops.ours.convolve(torch.ops.ours.convolve(torch.ops.ours.convolve(x, 1), NAN), NAN)
+        """
+    run = on_pytorch(pytorch, source)
+    assert {launch["seq"]: verdict(launch)[:2] for launch in run.launches if "wrote_nonfinite" in launch} == {
+        4: (15, True),
+        7: (15, False),
+    }
+    (finding,) = errors_in(run.records)
+    assert "bfloat16[3, 5]: 15 NaNs, the first at [0, 0]" in finding["details"][0]
+    assert "bfloat16[3, 5]: from 1 to 1" in finding["details"][1]
+    assert coverage(run) == "--check-finite checked 9 of 9 launches"

@@ -221,4 +221,4 @@ def test_the_check_takes_types_and_ends_from_tensors(pytorch):
     assert not {"skipped", "wrote_nonfinite"} & healthy.keys()
     assert [data["after"]["nonfinite"] for data in data_of(healthy) + data_of(culprit)] == [0, 0, 0, 10]
     assert (culprit["wrote_nonfinite"], culprit["clean_inputs"]) == (10, True)
-    assert remembered["skipped"] == "a pointer has no type"
+    assert not {"wrote_nonfinite", "clean_inputs"} & remembered.keys()

@@ -83,6 +83,9 @@ def faults(page):
     provide(page, "train.py", "docs/use_after_free.py")
     page.run("--locate", r"^kspy: .*fault in launch.*fill<float>.*train.py:13", status=1)
     page.run("kspy check fault", "illegal memory access", "had been freed", status=1)
+
+
+def nans(page):
     page.write("train.py", "import torch\nprint((torch.arange(1024.0).cuda() - 3).sqrt().exp().sum())")
     page.run("--check-finite", r"^kspy: .*sqrt.*NaN")
     page.run(".clean_inputs", '"label": "sqrt', '"wrote_nonfinite": 3\\b')
@@ -228,6 +231,7 @@ PAGES = {"../README.md": readme} | {
         origins,
         matrices,
         faults,
+        nans,
         ptx,
         api,
         nvrtc,

@@ -33,24 +33,26 @@ def scan(data, is_after):
     upload(data.tobytes(), memory)
     values = pointers([job, bytes(8), 0, is_after])
     call("cuLaunchKernel", kernel, int(random.choice([1, 3, 400])), 1, 1, 256, 1, 1, 0, None, values, None)
-    words = (c_uint64 * 14)()
-    call("cuMemcpyDtoH_v2", words, c_uint64(job.value + REGION + 96 + 112 * is_after), c_size_t(112))
+    words = (c_uint64 * 15)()
+    call("cuMemcpyDtoH_v2", words, c_uint64(job.value + REGION + 96 + 120 * is_after), c_size_t(120))
     return list(words)
 
 def expected(data, before, places, width, least_bad, least_nan):
     def sorts(values):
         magnitudes = values[places] & ((1 << 8 * width - 1) - 1)
         return magnitudes >= least_nan, (magnitudes >= least_bad) & (magnitudes < least_nan)
-    (nans, infinities), (old_nans, old_infinities) = sorts(data), sorts(before)
+    (nans, infinities), (old_nans, _) = sorts(data), sorts(before)
     top = data[places].astype("u8") << 64 - 8 * width
     order = numpy.where(top >> 63 == 1, ~top, top | 1 << 63)[~nans & ~infinities] >> 64 - 8 * width
     offsets = (places - places[0]) * width
     def first(chosen): return ALL - int(offsets[chosen].min()) if chosen.any() else 0
-    new = [nans & ~old_nans, infinities & ~old_infinities]
-    counts = [int(each.sum()) for each in (nans, infinities, infinities & (top >> 63 == 1), *new)]
+    computed = (1 << 8 * width - 1) - 1
+    replaced = nans & old_nans & ((data[places] == computed) != (before[places] == computed))
+    new = [nans & ~old_nans, infinities & (data[places] != before[places])]
+    counts = [int(each.sum()) for each in (nans, infinities, infinities & (top >> 63 == 1), *new, replaced)]
     extremes = [int(order.max()), (1 << 8 * width) - 1 - int(order.min())] if order.size else [0, 0]
     end = int(offsets[nans | infinities].max(initial=-width)) + width
-    return [*counts, *extremes, *map(first, (nans, infinities, *new)), end]
+    return [*counts, *extremes, *map(first, (nans, infinities, new[0] | replaced, new[1])), end]
 
 for case in range(120):
     width, least_bad, least_nan = form = FORMATS[case % len(FORMATS)]
@@ -66,11 +68,11 @@ for case in range(120):
     if case % 7 == 0: after[places] = before[places]
     header = struct.pack("8I4I", 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0)
     region = struct.pack("6Q4I2Q4B2I", memory.value + lead * width, row * width, *(each * width for each in strides), *sizes,
-        least_bad << 64 - 8 * width, least_nan << 64 - 8 * width, width, 1, 1, 0, FILTER, 1 << 20)
-    upload((header + region[:96].ljust(96, b"\\0")).ljust(FILTER + (1 << 17), b"\\0"), job)
+        least_bad << 64 - 8 * width, least_nan << 64 - 8 * width, width, 1, 1, 0, FILTER, 1 << 21)
+    upload((header + region[:96].ljust(96, b"\\0")).ljust(FILTER + (1 << 18), b"\\0"), job)
     tallies = [scan(before, 0), scan(after, 1)]
     for tally, data in zip(tallies, (before, after)):
-        found = [*tally[2:7], *(each >> 64 - 8 * width for each in tally[7:9]), *tally[9:]]
+        found = [*tally[2:8], *(each >> 64 - 8 * width for each in tally[8:10]), *tally[10:]]
         assert found == (wanted := expected(data, before, places, *form)), (case, found, wanted)
     assert (tallies[0][0] == tallies[1][0]) == (before[places] == after[places]).all(), case
 print("agree")

@@ -92,6 +92,18 @@ def errors_in(records):
     return [finding for finding in findings_in(records) if finding["severity"] == "error"]
 
 
+def why_judged(run):
+    """For the message of a failure under --check-finite."""
+    facts = [json.dumps(each)[:1500] for each in of_type(run.records, "nonfinite")]
+    return "\n".join([run.stderr[-12_000:], *facts[:40]])
+
+
+def marked_line(path, name):
+    """The `caller` of the line that ends with this name as a comment."""
+    lines = Path(path).read_text().splitlines()
+    return f"{Path(path).name}:{1 + [line.endswith(f'  # {name}') for line in lines].index(True)}"
+
+
 def values(launch):
     return [entry.get("value") for entry in launch["args"]]
 

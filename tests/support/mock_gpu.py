@@ -8,7 +8,7 @@ import weakref
 import torch
 from torch.utils._pytree import tree_leaves
 
-from cuda_driver import launch, load
+from cuda_driver import during_launch, launch, library, load
 
 POINTERS = 12
 REPORT_MEMORY = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
@@ -59,10 +59,21 @@ def tensors_in(values):
     ]
 
 
+def contents_of(tensors):
+    storages = [each.untyped_storage() for each in tensors]
+    return {each.data_ptr(): ctypes.string_at(each.data_ptr(), each.nbytes()) for each in storages}
+
+
+def restore(contents):
+    for address, data in contents.items():
+        ctypes.memmove(address, data, len(data))
+
+
 @contextlib.contextmanager
-def launching(**keywords):
+def launching(is_faithful=False, **keywords):
     """Each operator that computes something launches one kernel, with its inputs and then its outputs.
-    Yields a list of what PyTorch says of those, for each launch."""
+    If `is_faithful`, its results appear only within the launch.
+    Yields a list of what PyTorch says of those tensors, for each launch."""
     # A TorchDispatchMode would open an operator of its own. This key is free, and comes after autograd.
     name = "CustomRNGKeyId"
     key = torch._C._dispatch_key_parse(name)
@@ -71,11 +82,18 @@ def launching(**keywords):
     def kernel(operator, *args, **kwargs):
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
             inputs = tensors_in((args, kwargs))
+            before = contents_of(inputs) if is_faithful else {}
             result = operator(*args, **kwargs)
             outputs = tensors_in(result)
             is_idle = operator.is_view or "empty" in operator.__name__ or "view" in operator.__name__
             if (outputs or operator._schema.is_mutable) and not is_idle:
+                if is_faithful:
+                    after = contents_of([*inputs, *outputs])
+                    restore({address: bytes(len(data)) for address, data in after.items()} | before)
+                    during_launch(lambda: restore(after))
                 launch_on(*inputs, *outputs, **keywords)
+                if is_faithful:
+                    library.mock_during_launch(None)
                 launched.append([describe(each) for each in [*inputs, *outputs][:POINTERS]])
         return result
 

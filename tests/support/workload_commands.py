@@ -26,6 +26,7 @@ NEEDS = WORKLOADS | {
     "torch_llama.py": "transformers",
     "torch_models.py": "transformers",
     "torch_mlp.py": "torch",
+    "torch_nans.py": "triton",
     "torch_pairs.py": "triton",
     "tvm_mlp.py": "tvm",
 }

@@ -34,9 +34,14 @@ std::size_t FlightRecorder::keep(Held held) {
   }
   ++launches_seen_;
   launch_bytes_ += launches_.emplace_back(std::move(entry)).held.bytes;
+  return trim(true);
+}
+
+std::size_t FlightRecorder::trim(bool spares_unjudged) {
   std::size_t dropped = 0;
   for (; launches_.size() > capacity_ || launch_bytes_ > kMaxLaunchBytes; launches_.pop_front()) {
     Entry& oldest = launches_.front();
+    if (spares_unjudged && oldest.held.launch->awaits_verdict() && launch_bytes_ <= kMaxLaunchBytes) break;
     launch_bytes_ -= oldest.held.bytes;
     if (oldest.held.launch->is_cited()) {
       cited_.push_back(std::move(oldest));
@@ -108,6 +113,8 @@ bool TimeHold::awaits_outputs() const {
 std::optional<Held> TimeHold::take_ready(std::int64_t now_us) {
   if (queue_.empty()) return std::nullopt;
   const Launch* launch = queue_.front().launch.get();
+  // The check itself sees to it that this ends.
+  if (launch != nullptr && launch->awaits_verdict() && bytes_ <= kMaxWaitingBytes) return std::nullopt;
   if (launch != nullptr && launch->awaits_outputs() && bytes_ <= kMaxWaitingBytes) {
     // The collector may be behind, so this counts from when it began to wait and not from the launch.
     std::int64_t& since_us = launch->origin.tensors->call->awaited_since_us;

@@ -32,6 +32,8 @@ class FlightRecorder {
 
   // Returns how many older launches had to make room.
   std::size_t keep(Held held);
+  // The same. Launches stay beyond the last N until --check-finite has judged them, since it may cite one.
+  std::size_t trim(bool spares_unjudged);
   Overflow overflow() const;
   // Hands over everything in its order, and starts again empty, so that nothing is written twice.
   std::vector<Held> take_all();
@@ -50,7 +52,7 @@ class FlightRecorder {
 
   std::size_t capacity_;
   Entries launches_;
-  Entries cited_;  // Older launches that a message points to. A process has at most three.
+  Entries cited_;  // Older launches that a message points to. A process has only a few.
   std::map<std::string_view, Entries> records_by_type_;
   std::uint64_t seen_ = 0, launches_seen_ = 0;
   std::size_t launch_bytes_ = 0, record_bytes_ = 0;
@@ -59,8 +61,8 @@ class FlightRecorder {
   bool has_lost_warning_ = false;
 };
 
-// Holds each launch until its time has come (--time) and its operator has returned (--tensors), and the
-// records behind it to keep their order.
+// Holds each launch until its time has come (--time), its operator has returned (--tensors) and it has been
+// judged (--check-finite), and the records behind it to keep their order.
 class TimeHold {
  public:
   bool is_empty() const { return queue_.empty(); }

@@ -67,7 +67,9 @@ void ProcessLog::add(const Launch& launch) {
   } else if (flight_) {
     counts_.filtered += flight_->keep(Held(launch));
   } else {
-    launch.time || launch.awaits_outputs() || !timed_.is_empty() ? await_time(Held(launch)) : write(launch);
+    const bool must_wait =
+        launch.time || launch.awaits_outputs() || launch.awaits_verdict() || !timed_.is_empty();
+    must_wait ? await_time(Held(launch)) : write(launch);
   }
 }
 
@@ -115,6 +117,7 @@ void ProcessLog::mark_unreadable() {
 void ProcessLog::release_last() {
   mark_unreadable();
   if (!flight_) return;
+  counts_.filtered += flight_->trim(false);
   if (const auto lost = flight_->overflow(); lost.has_lost_records || lost.launches > 0) {
     const record::Gap gap{.lost = lost.launches + lost.lost_earlier, .reason = "memory_limit"};
     counts_.filtered -= lost.launches;

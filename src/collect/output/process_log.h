@@ -60,6 +60,8 @@ class ProcessLog {
   // Writes a `kernel` or `stack` record, unless that has been done. Launches refer to it while `owner` lives.
   void define(Definition& definition, const std::weak_ptr<const void>& owner);
 
+  // Passes on the records that need wait no longer.
+  void release_ready() { release_timed(0); }
   // Passes on what --last has kept.
   void release_last();
   // Passes on what --time has kept, without the times that have not come.

@@ -257,6 +257,8 @@ inline Status trace(RealOf<Status> real, Gemm& gemm, FunctionRef<bool> describe)
   const Status result =
       ring->collector().watches_gemms ? watch(*ring, wire::kWatchedGemm, gemm.stream, {}, real) : real();
   this_thread.in_gemm = false;
+  if (ring->collector().scans_launches)
+    ring->send_small(wire::EventKind::kGemmEnd, wire::GemmEndEvent{gemm.event.tid});
   return result;
 }
 

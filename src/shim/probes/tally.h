@@ -165,13 +165,21 @@ class Tallier {
 
   KSPY_DEVICE void add_bad(std::uint64_t bits, std::uint64_t place) {
     using Tally = wire::Tally;
+    constexpr std::uint64_t kComputedNan = kElement >> 1 << (64 - 8 * Width);
     const bool is_nan = bits << 1 >> 1 >= region_.least_nan;
-    const bool is_new = filter_ != nullptr && consult_filter(place / Width * 2 + (is_nan ? 0 : 1));
+    const unsigned own_class =
+        is_nan ? (bits == kComputedNan ? 0 : 1) : 2 + static_cast<unsigned>(bits >> 63);
+    const unsigned absent = filter_ != nullptr ? consult_filter(place / Width, own_class) : 0;
+    const bool is_new = (absent >> own_class & 1) != 0;
     raise_to(tally_.maxima[Tally::kEndOfBad], place + Width);
     // Constant indices keep the tally in registers.
     if (is_nan) {
       count<Tally::kNans, Tally::kFirstNan>(place);
-      if (is_new) count<Tally::kNewNans, Tally::kFirstNewNan>(place);
+      if ((absent & 3) == 3) {
+        count<Tally::kNewNans, Tally::kFirstNewNan>(place);
+      } else if (is_new) {
+        count<Tally::kReplacedNans, Tally::kFirstNewNan>(place);
+      }
     } else {
       count<Tally::kInfinities, Tally::kFirstInfinity>(place);
       tally_.sums[Tally::kNegativeInfinities] += bits >> 63;
@@ -185,17 +193,21 @@ class Tallier {
     raise_to(tally_.maxima[First], ~place);
   }
 
-  // Sets the bit before the kernel. After it, returns whether the bit is clear.
-  KSPY_DEVICE bool consult_filter(std::uint64_t index) const {
+  // Sets the class's bit before the kernel. After it, returns a bit for each class that the element was not
+  // in.
+  KSPY_DEVICE unsigned consult_filter(std::uint64_t element, unsigned own_class) const {
+    const std::uint64_t index = element * wire::kFilterClasses;
     std::uint32_t& word = filter_[(index & (region_.filter_bits - 1)) / 32];
-    const std::uint32_t bit = 1U << index % 32;
-    if (is_after_) return (word & bit) == 0;
+    if (is_after_) return ~word >> index % 32;
+    const std::uint32_t bit = 1U << (index % 32 + own_class);
+    // A filter that is folded has most of its bits set early, and atomics on them would queue up.
+    if ((word & bit) != 0) return 0;
 #ifdef __CUDA_ARCH__
     atomicOr(&word, bit);
 #else
     word |= bit;
 #endif
-    return false;
+    return 0;
   }
 
   const wire::ScanRegion& region_;
