@@ -10,7 +10,9 @@ from doc_pages import DOCS
 from harness import KSPY, TESTS, read_log
 from record_schema import SCHEMA, jsonschema_rs, record_types, resolve, validate
 
-REFERENCE = "".join((DOCS / page).read_text() for page in ("records.md", "captures.md", "findings.md"))
+REFERENCE = "".join(
+    (DOCS / page).read_text() for page in ("records.md", "captures.md", "findings.md", "nans.md")
+)
 
 
 def fields(node=SCHEMA):
