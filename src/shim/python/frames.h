@@ -122,13 +122,16 @@ std::optional<std::int64_t> instruction_of(const PythonOffsets& offsets, Object 
 }
 
 template <typename Memory>
-bool walk_frames(const Interpreter& interpreter, Object thread, Memory& memory, const auto& visit) {
+bool walk_frames(const Interpreter& interpreter, Object thread, Memory& memory, const auto& visit,
+                 Object first = nullptr) {
   constexpr std::uint8_t kOwnedByC = 3;  // Or more. Such a frame only marks where C called Python.
   constexpr std::size_t kMaxSteps = 1024;
   const PythonOffsets& offsets = interpreter.offsets;
   auto frame = memory.template read<Object>(thread, offsets.thread.frame);
   if (offsets.thread.frame_in_cframe != PythonOffsets::kNone && frame != nullptr)
     frame = memory.template read<Object>(frame, offsets.thread.frame_in_cframe);
+  while (first != nullptr && frame != nullptr && frame != first)
+    frame = memory.template read<Object>(frame, offsets.frame.previous);
 
   for (std::size_t steps = 0; frame != nullptr;
        frame = memory.template read<Object>(frame, offsets.frame.previous)) {
@@ -150,14 +153,15 @@ bool walk_frames(const Interpreter& interpreter, Object thread, Memory& memory, 
 [[gnu::cold]] bool prove_offsets(const Interpreter& interpreter, Object thread);
 
 // Visits the frames from the innermost on, while `visit` returns true. False if it did not reach the last.
-bool for_each_python_frame(const Interpreter& interpreter, const auto& visit) {
+// With `first` it starts at that frame, and visits none if the thread no longer has it.
+bool for_each_python_frame(const Interpreter& interpreter, const auto& visit, Object first = nullptr) {
   // An interpreter that is ending frees the frames of its daemon threads.
   const Object thread = interpreter.is_finalizing() == 0 ? interpreter.this_thread() : nullptr;
   if (thread == nullptr) return true;
   if (!interpreter.is_proven.load(std::memory_order_relaxed) && !prove_offsets(interpreter, thread))
     return true;
   TrustedMemory memory;
-  return walk_frames(interpreter, thread, memory, visit);
+  return walk_frames(interpreter, thread, memory, visit, first);
 }
 
 }  // namespace kspy::shim

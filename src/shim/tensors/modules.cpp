@@ -245,22 +245,24 @@ bool look_up(const Interpreter& python, Layer& layer) {
   return is_known;
 }
 
-// A hash of the model's first input and of the frames that have called it. 0 outside any call of it.
-std::uint64_t call_of(const Interpreter& python, Object model) {
+// Empty outside any call of the model. Given the frame where the call is expected, it skips those within.
+ModelCall call_of(const Interpreter& python, Object model, Object expected_frame = nullptr) {
   constexpr std::uint64_t kFactor = 0x100000001B3;
-  std::uint64_t hash = 0;
-  if (model == nullptr) return hash;
-  for_each_python_frame(python, [&](const PythonFrame& frame) {
+  ModelCall call;
+  if (model == nullptr) return call;
+  const auto visit = [&](const PythonFrame& frame) {
     if (frame.local_count() > 1 && frame.local(0) == model && frame.is_function("_wrapped_call_impl")) {
       const auto inputs =
           frame.local(1) != nullptr ? tuple_items(python, frame.local(1)) : std::span<const Object>();
-      hash = number_of(inputs.empty() ? model : inputs[0]);
-    } else if (hash != 0) {
-      hash = (hash ^ number_of(frame.code)) * kFactor + static_cast<std::uint64_t>(frame.instruction);
+      call = {frame.frame, number_of(inputs.empty() ? model : inputs[0])};
+    } else if (call.frame != nullptr) {
+      call.hash =
+          (call.hash ^ number_of(frame.code)) * kFactor + static_cast<std::uint64_t>(frame.instruction);
     }
     return true;
-  });
-  return hash;
+  };
+  for_each_python_frame(python, visit, expected_frame);
+  return call;
 }
 
 }  // namespace
@@ -273,7 +275,7 @@ void update_layer(wire::RingWriter& ring, Layer& layer, FunctionRef<bool> may_ta
     read_gradients(ring, *python, layer.entered);
   }
   // A program can change a model between two calls, and run no operator meanwhile.
-  if (call_of(*python, layer.model) != layer.call) layer.model = nullptr;
+  if (call_of(*python, layer.model, layer.call.frame).hash != layer.call.hash) layer.model = nullptr;
   const Object earlier_model = layer.model;
   if (!look_up(*python, layer) && may_take_gil()) {
     learn_running_modules(ring, *python, earlier_model);

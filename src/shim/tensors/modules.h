@@ -8,12 +8,18 @@
 
 namespace kspy::shim {
 
+// Tells one call of a model from the next.
+struct ModelCall {
+  Object frame = nullptr;
+  std::uint64_t hash = 0;  // Of its first input, and of the frames that have made it.
+};
+
 // Where one thread is.
 struct Layer {
   bool is_in_module = false;
   Object model = nullptr;
-  std::string path;        // Empty for the model itself.
-  std::uint64_t call = 0;  // Tells this call of the model from the next.
+  std::string path;  // Empty for the model itself.
+  ModelCall call;
 
   std::vector<Object> entered;  // The models of its latest forward pass.
   bool has_run_backward = false, has_new_gradients = false;
