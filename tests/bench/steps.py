@@ -1,7 +1,7 @@
 """Training steps on demand, so that processes under different tools can take turns.
 
 Usage: steps.py gpt2|llama|llama-graph. For each number on stdin, it takes that many steps and prints their
-median in milliseconds.
+median in milliseconds. For a graph that is the GPU's time.
 """
 
 import statistics
@@ -59,9 +59,18 @@ def warm_timer(name: str) -> Callable[[], float]:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e3
 
+    def timed_on_gpu() -> float:
+        """The step before it lets the host get ahead."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for event in (start, end):
+            step()
+            event.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
     for _ in range(10):
         timed()
-    return timed
+    return timed_on_gpu if name == "llama-graph" else timed
 
 
 if __name__ == "__main__":

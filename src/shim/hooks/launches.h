@@ -73,12 +73,19 @@ inline void supersede(wire::RingWriter& ring, const wire::Slot& slot) {
 [[gnu::noinline]] CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
                                              const Watched& watched, FunctionRef<CUresult> real);
 
+// Takes a copy of the call, so that a plain launch need not put its arguments in memory.
 template <typename Call>
-CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot, const Watched& watched, CUstream stream,
-                     Call real) {
+[[gnu::noinline, gnu::cold]] CUresult call_out_of_line(wire::RingWriter& ring, const wire::Slot& slot,
+                                                       CUstream stream, Watched watched, Call real) {
+  return call_with_options(ring, slot, stream, watched, real);
+}
+
+template <typename Call>
+[[gnu::always_inline]] inline CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot,
+                                                   const Watched& watched, CUstream stream, Call real) {
   this_thread.in_driver = true;
   const bool has_options = (ring.collector().watches_launches || ring.collector().marks_progress) && slot;
-  const CUresult result = has_options ? call_with_options(ring, slot, stream, watched, real) : real();
+  const CUresult result = has_options ? call_out_of_line(ring, slot, stream, watched, real) : real();
   this_thread.in_driver = false;
   if (has_origins() && result == CUDA_SUCCESS) [[unlikely]]
     report_if_captured(ring, stream);
@@ -86,7 +93,7 @@ CUresult call_driver(wire::RingWriter& ring, const wire::Slot& slot, const Watch
 }
 
 template <typename Call>
-CUresult record_driver_launch(LaunchRequest& request, Call real) {
+[[gnu::always_inline]] inline CUresult record_driver_launch(LaunchRequest& request, Call real) {
   wire::RingWriter* ring = this_thread.in_driver ? nullptr : active_ring();
   if (ring == nullptr) {
     if (!this_thread.in_driver) count_missed(1);
