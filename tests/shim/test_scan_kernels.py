@@ -63,11 +63,13 @@ for case in range(120):
         strides.append(extent + int(random.choice([0, 1, 8])))
         extent += strides[-1] * (size - 1)
     lead = int(random.choice([0, 1, 7]))
-    places = lead + sum(numpy.ix_(*(numpy.arange(n) * step for n, step in zip([*sizes[::-1], row], [*strides[::-1], 1])))).ravel()
+    axes = zip([*sizes[::-1], row], [*strides[::-1], 1])
+    places = lead + sum(numpy.ix_(*(numpy.arange(size) * stride for size, stride in axes))).ravel()
     before, after = (fill(*form, lead + extent + 16) for _ in range(2))
     if case % 7 == 0: after[places] = before[places]
     header = struct.pack("8I4I", 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0)
-    region = struct.pack("6Q4I2Q4B2I", memory.value + lead * width, row * width, *(each * width for each in strides), *sizes,
+    region = struct.pack("6Q4I2Q4B2I", memory.value + lead * width, row * width,
+        *(each * width for each in strides), *sizes,
         least_bad << 64 - 8 * width, least_nan << 64 - 8 * width, width, 1, 1, 0, FILTER, 1 << 21)
     upload((header + region[:96].ljust(96, b"\\0")).ljust(FILTER + (1 << 18), b"\\0"), job)
     tallies = [scan(before, 0), scan(after, 1)]
