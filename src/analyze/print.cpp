@@ -107,7 +107,8 @@ void write_unended(Text& line, const record::Unended& launch, const LineContext&
   line << std::string_view(launch.state == Unended::kRunning  ? " is in "
                            : launch.state == Unended::kQueued ? " has not begun "
                                                               : " may be in ");
-  launch.seq ? line << "launch " << *launch.seq : line << "a kernel";
+  launch.seq ? line << "launch " << *launch.seq
+             : line << std::string_view(launch.is_copy() ? "a copy" : "a kernel");
   if (launch.graph) line << " of graph " << launch.graph->id;
   if (!launch.replay_caller.empty()) line << ", replayed at " << printable(launch.replay_caller) << ',';
   line << " for " << duration_text(launch.elapsed_ns);

@@ -2,44 +2,14 @@
 #include <charconv>
 
 #include "check/checks.h"
+#include "check/statuses.h"
 #include "check/suspects.h"
 
 namespace kspy::check {
 namespace {
 
-enum class FaultCause : std::uint8_t { kAddress, kAlignment, kAssert, kCode, kHardware };
-
-struct KernelError {
-  std::string_view of_driver, of_runtime, words;
-  FaultCause cause;
-};
-
-// Those of wire::is_fault. The last is for a graph under --sync in an old log, which has no status.
-constexpr auto kKernelErrors = std::to_array<KernelError>({
-    {"ILLEGAL_ADDRESS", "IllegalAddress", "an illegal memory access", FaultCause::kAddress},
-    {"MISALIGNED_ADDRESS", "MisalignedAddress", "a misaligned address", FaultCause::kAlignment},
-    {"INVALID_ADDRESS_SPACE", "InvalidAddressSpace", "an address in the wrong space", FaultCause::kAddress},
-    {"LAUNCH_FAILED", "LaunchFailure", "a trap or an unspecified failure", FaultCause::kAddress},
-    {"ASSERT", "Assert", "a device-side assert", FaultCause::kAssert},
-    {"HARDWARE_STACK_ERROR", "HardwareStackError", "a stack error", FaultCause::kCode},
-    {"ILLEGAL_INSTRUCTION", "IllegalInstruction", "an illegal instruction", FaultCause::kCode},
-    {"INVALID_PC", "InvalidPc", "a jump to a bad address", FaultCause::kCode},
-    {"TENSOR_MEMORY_LEAK", "TensorMemoryLeak", "a leak of tensor memory", FaultCause::kCode},
-    {"LAUNCH_TIMEOUT", "LaunchTimeout", "the driver's time limit", FaultCause::kCode},
-    {"ECC_UNCORRECTABLE", "ECCUncorrectable", "an uncorrectable ECC error", FaultCause::kHardware},
-    {"NVLINK_UNCORRECTABLE", "NvlinkUncorrectable", "an uncorrectable NVLink error", FaultCause::kHardware},
-    {"CONTAINED", "Contained", "a contained error", FaultCause::kHardware},
-    {"", "", "a fault", FaultCause::kCode},
-});
-
-const KernelError* kernel_error_named(std::string_view status) {
-  constexpr std::string_view kOfDriver = "CUDA_ERROR_", kOfRuntime = "cudaError";
-  const auto* found = std::ranges::find_if(kKernelErrors, [&](const KernelError& error) {
-    return (status.starts_with(kOfDriver) && status.substr(kOfDriver.size()) == error.of_driver) ||
-           (status.starts_with(kOfRuntime) && status.substr(kOfRuntime.size()) == error.of_runtime);
-  });
-  return found != kKernelErrors.end() ? found : nullptr;
-}
+// For a graph under --sync in an old log, which has no status.
+constexpr KernelError kSomeFault = {"", "", "a fault", FaultCause::kCode};
 
 // What is odd about a launch's pointers, by the cause that it would explain.
 struct PointerNotes {
@@ -109,6 +79,7 @@ class FaultCheck final : public Check {
       PointerNotes& notes = notes_[suspect.launch.seq.value_or(0)];
       if (const auto arguments = parser_.read(launch.args)) notes.add(*arguments);
     }
+    lacks_operator_ |= launch.name.starts_with("at::") && !launch.op;
     suspects_.push_back(std::move(suspect));
   }
 
@@ -160,6 +131,7 @@ class FaultCheck final : public Check {
 
   std::string remedy_for(FaultCause cause, bool is_sure, bool is_marked) const {
     if (cause == FaultCause::kHardware) return "Look for an Xid in dmesg: the GPU itself may be at fault";
+    if (is_only_a_copy(suspects_)) return "Keep that memory for as long as the copy, or its graph, may run";
     if (!is_sure && !is_marked) return "Run it again with --locate, which names the launch";
     if (!is_sure) {
       return suspects_.empty() ? "Check the copies and the memsets before it, and the log's blind spots"
@@ -176,7 +148,7 @@ class FaultCheck final : public Check {
 
   void report(const std::string& status, bool is_marked, std::optional<record::Related> call) {
     reported_ = kernel_error_named(status);
-    const KernelError& error = reported_ != nullptr ? *reported_ : kKernelErrors.back();
+    const KernelError& error = reported_ != nullptr ? *reported_ : kSomeFault;
     record::Finding finding{.kind = "fault", .severity = std::string(record::Finding::kError)};
     const bool is_sure = blame(finding, suspects_);
     finding.message =
@@ -187,6 +159,8 @@ class FaultCheck final : public Check {
     if (!suspects_.empty() && !is_sure) finding.message += " in " + name_of_candidates(suspects_);
     add_notes(finding, error.cause, is_sure);
     finding.remedy = remedy_for(error.cause, is_sure, is_marked);
+    if (std::exchange(lacks_operator_, false))
+      finding.remedy += ". With --tensors, this report has the operator, the tensors and the layer";
     named_.clear();
     for (const Suspect& suspect : suspects_) named_.insert(suspect.launch.seq.value_or(UINT64_MAX));
     if (call && !(call->seq && named_.contains(*call->seq))) finding.related.push_back(std::move(*call));
@@ -204,6 +178,7 @@ class FaultCheck final : public Check {
   std::optional<record::Related> first_failed_;  // A launch's record comes before that of its fault.
   std::string status_;
   bool is_in_watched_graph_ = false;
+  bool lacks_operator_ = false;  // A suspect is PyTorch's, and the run did not follow operators.
   // Of the latest finding.
   std::string key_;
   const KernelError* reported_ = nullptr;

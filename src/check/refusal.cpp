@@ -270,7 +270,11 @@ class RefusalCheck final : public Check {
       if (!has_recovered) finding.message.resize(finding.message.size() - kRecovered.size());
       if (has_recovered) finding.message += kRecovered;
     });
-    has_recovered&& exists ? void(recovered_.insert(key)) : void(recovered_.erase(key));
+    if (has_recovered && exists) {
+      recovered_.insert(key);
+    } else {
+      recovered_.erase(key);
+    }
   }
 
   std::deque<Open> open_;

@@ -23,7 +23,7 @@ inline Suspect suspect_of(Reporter& reporter, const record::Unended& launch) {
   Suspect suspect{reporter.name(launch), launch.state == record::Unended::kRunning,
                   launch.reason,         launch.elapsed_ns,
                   launch.queued,         launch.omitted};
-  if (!launch.seq) suspect.launch.call = "kernels that kspy cannot see";
+  if (!launch.seq) suspect.launch.call = launch.is_copy() ? "" : "kernels that kspy cannot see";
   if (!launch.replay_caller.empty())
     suspect.replay = {
         {.caller = launch.replay_caller, .call = "cuGraphLaunch", .stack_id = launch.replay_stack_id},
@@ -56,7 +56,13 @@ inline bool blame(record::Finding& finding, const std::vector<Suspect>& suspects
   return is_sure;
 }
 
+inline bool is_only_a_copy(const std::vector<Suspect>& suspects) {
+  return suspects.size() == 1 && !suspects[0].launch.seq &&
+         suspects[0].launch.label == record::Unended::kCopy;
+}
+
 inline std::string name_of_candidates(const std::vector<Suspect>& suspects) {
+  if (is_only_a_copy(suspects)) return "what was probably a copy or a memset";
   std::uint64_t count = 0;
   for (const Suspect& suspect : suspects) count += 1 + suspect.omitted;
   return count == 1 ? "a launch that kspy cannot be sure of" : fmt::format("one of {} launches", count);

@@ -48,7 +48,7 @@ class Coverage {
     std::uint64_t weight = 0;
   };
 
-  void add_checked() { ++checked_; }
+  void add_checked(std::uint64_t count = 1) { checked_ += count; }
   void add_unchecked(std::string_view reason, Example example, std::uint64_t count = 1);
   void add(const Coverage& other);
 
@@ -66,20 +66,14 @@ class Coverage {
   std::map<std::string, Unchecked, std::less<>> unchecked_;  // By reason.
 };
 
-// What watching the launches has shown.
-struct Findings {
-  std::vector<std::string> messages;
-  Coverage coverage;
-};
-
 using LabelCounts = std::map<std::string, std::uint64_t>;
 
 struct Outcome {
   Counts counts;
   LabelCounts recorded_by_label;
   std::string driver_failure;
-  Findings findings;
-  std::vector<record::Finding> found;  // They have views of the ProcessInfo.
+  Coverage scanned;
+  std::vector<record::Finding> findings;  // They have views of the ProcessInfo.
   bool has_operators = false;
   std::set<std::string> range_names;
   record::SeenNames layers = {};

@@ -33,6 +33,14 @@ void note_first_uses(const Launch& launch, const BufferMap& buffers) {
   }
 }
 
+bool has_lost_memory(const BoundTransfer& transfer, const BufferMap& buffers) {
+  const auto is_lost = [&](const wire::TransferSide& side, const std::optional<Buffer>& buffer) {
+    return buffer && !buffer->is_graph_owned && !buffers.is_mapped(transfer.range_of(side));
+  };
+  return !transfer.is_empty() && (is_lost(transfer.destination, transfer.destination_buffer) ||
+                                  is_lost(transfer.source, transfer.source_buffer));
+}
+
 void count_wait(const Launch& launch, Coverage& coverage) {
   const Observation* seen = launch.observation.get();
   if (launch.was_awaited || (seen != nullptr && !seen->fault.empty())) return coverage.add_checked();
@@ -137,7 +145,7 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kCall: return decode_call(bytes, state_);
     case kTransfer:
       if (const auto transfer = wire::take<wire::TransferEvent>(bytes))
-        state_.add_transfer({transfer->transfer, state_.buffers}, transfer->call);
+        on_transfer({transfer->transfer, state_.buffers}, transfer->call, event.position);
       return;
     case kGemm:
       if (const auto gemm = wire::take<wire::GemmEvent>(bytes))
@@ -299,6 +307,15 @@ void ProcessTrace::on_watch(const wire::WatchEvent& event) {
                                 call != open_calls_.end() ? call->second.launches : std::span<Launch>());
 }
 
+void ProcessTrace::on_transfer(const BoundTransfer& transfer, const wire::Call& call, std::uint64_t position,
+                               const GraphPlace& graph) {
+  if (state_.options.locate && call.capturing == 0 && has_lost_memory(transfer, state_.buffers)) {
+    locator().streams().add_stray_copy(
+        position, {.event = {call}, .time_us = state_.clock.to_unix_us(call.ticks), .graph = graph});
+  }
+  state_.add_transfer(transfer, call, graph);
+}
+
 void ProcessTrace::on_replay(const wire::Event& event) {
   const auto replayed = small<wire::GraphLaunchEvent>(event.payload);
   const std::int64_t time_us = state_.clock.to_unix_us(replayed.call.ticks);
@@ -363,7 +380,7 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     if (node.kind() == kTransfer && node.is_enabled) {
       BoundTransfer transfer = node.transfer;
       if (graph.has_changed_buffers) state_.graphs.refresh(transfer);
-      state_.add_transfer(transfer, call, place);
+      on_transfer(transfer, call, event.position, place);
     }
     if (node.kind() == kChild || node.kind() == kTransfer || node.kind() == kForeign) continue;
     if (node.kind() != kKernel) add_unseen_node(node.kind(), place);
@@ -500,10 +517,21 @@ void ProcessTrace::release_held(std::string_view why_untimed) {
   state_.log.release_untimed(why_untimed);
 }
 
+void ProcessTrace::write_coverage(bool is_last) {
+  const auto write = [&](const Coverage& coverage, std::string_view option) {
+    state_.log.add_fact(state_.log.author().sign(coverage.as_record(option), state_.clock.now_us()), is_last);
+  };
+  if (state_.options.locate) write(locator().streams().coverage(), check::kLocateOption);
+  if (state_.options.sync) write(synced_, check::kSyncOption);
+  if (state_.options.check_finite) write(state_.observer->scanned(), check::kFiniteOption);
+  if (state_.options.check_infinities) write(state_.observer->scanned(), check::kInfinityOption);
+}
+
 void ProcessTrace::dump(std::string_view why_untimed) {
   state_.observer->on_flush();
   release_held(why_untimed);
   locator().dump();
+  write_coverage(false);
   state_.log.dump();
 }
 
@@ -514,17 +542,15 @@ Outcome ProcessTrace::finish(std::optional<Ending> ending) {
     for (auto& [thread, launch] : std::exchange(superseded_, {})) deliver(launch, wire::kStatusUnfinished);
     while (!open_calls_.empty()) on_return({open_calls_.begin()->first, wire::kStatusUnfinished});
   }
-  const Findings findings = state_.observer->finish();
-  if (state_.options.sync) state_.add(synced_.as_record(check::kSyncOption));
-  if (state_.options.check_finite) state_.add(findings.coverage.as_record(check::kFiniteOption));
-  if (state_.options.check_infinities) state_.add(findings.coverage.as_record(check::kInfinityOption));
+  state_.observer->finish();
   release_held("the trace ended before its time had come");
+  write_coverage(true);
   state_.log.end(ending, state_.clock.now_us());
   return {.counts = state_.log.counts(),
           .recorded_by_label = state_.log.recorded_by_label(),
           .driver_failure = driver_failure_,
-          .findings = findings,
-          .found = state_.log.findings(),
+          .scanned = state_.observer->scanned(),
+          .findings = state_.log.findings(),
           .has_operators = state_.origins.has_seen_operators(),
           .range_names = state_.origins.range_names(),
           .layers = state_.filter.layers(),

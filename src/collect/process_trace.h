@@ -39,7 +39,9 @@ class Observer {
   // Comes every few milliseconds, and before a dump.
   virtual void on_flush() {}
 
-  virtual Findings finish() { return {}; }
+  virtual void finish() {}
+  // By --check-finite or --check-inf, so far.
+  virtual Coverage scanned() const { return {}; }
 };
 
 // What the collector knows of one process. ProcessTrace keeps it up to date, and shares it with its observer
@@ -129,7 +131,10 @@ class ProcessTrace final : public wire::EventHandler {
   void on_return(const wire::ReturnEvent& event);
   void announce_open_calls(std::int64_t until_us, bool again);
   void release_held(std::string_view why_untimed);
+  void write_coverage(bool is_last);
 
+  void on_transfer(const BoundTransfer& transfer, const wire::Call& call, std::uint64_t position,
+                   const GraphPlace& graph = {});
   void on_replay(const wire::Event& event);
   void replay(Graph& graph, const wire::GraphLaunchEvent& replay, std::int64_t time_us,
               const wire::Event& event);

@@ -48,21 +48,21 @@ class Clients {
     }
     if (page == MAP_FAILED) throw system_failure("cannot make shared memory");
     const collect::TraceOptions& options = job.options;
-    page_ = new (page)
-        wire::CollectorPage{.tick_source = collect::best_tick_source(),
-                            .supervisor = job.supervisor,
-                            .watches_launches = options.sync || options.reads_data() || options.hash,
-                            .watches_gemms = options.shows_data(),
-                            .records_transfers = options.memory || options.hash || options.checks_data(),
-                            .takes_turns = options.hash,
-                            .records_stacks = options.stack,
-                            .records_operators = options.ops,
-                            .records_tensors = options.tensors,
-                            .records_times = options.time,
-                            .records_waits = options.locate,
-                            .marks_progress = options.locate,
-                            .scans_launches = options.checks_data(),
-                            .instrumentation = options.instrumentation()};
+    page_ = new (page) wire::CollectorPage{
+        .tick_source = collect::best_tick_source(),
+        .supervisor = job.supervisor,
+        .watches_launches = options.sync || options.reads_data() || options.hash,
+        .watches_gemms = options.shows_data(),
+        .records_transfers = options.memory || options.hash || options.locate || options.checks_data(),
+        .takes_turns = options.hash,
+        .records_stacks = options.stack,
+        .records_operators = options.ops,
+        .records_tensors = options.tensors,
+        .records_times = options.time,
+        .records_waits = options.locate,
+        .marks_progress = options.locate,
+        .scans_launches = options.checks_data(),
+        .instrumentation = options.instrumentation()};
     page_->come_alive();
   }
 

@@ -8,7 +8,6 @@
 #include "binary/mapped_file.h"
 #include "check/digest.h"
 #include "check/report.h"
-#include "check/statuses.h"
 #include "collect/process_trace.h"
 
 namespace kspy::launcher {
@@ -36,9 +35,8 @@ class Report {
     if (total_.range_names.empty()) total_.range_names = outcome.range_names;
     total_.layers.add(outcome.layers);
     if (outcome.has_operators) total_.has_operators = true;
-    std::ranges::copy(outcome.findings.messages, std::back_inserter(total_.findings.messages));
-    total_.findings.coverage.add(outcome.findings.coverage);
-    for (const record::Finding& finding : outcome.found) digest_.add(finding);
+    total_.scanned.add(outcome.scanned);
+    for (const record::Finding& finding : outcome.findings) digest_.add(finding);
     for (const auto& [label, count] : outcome.recorded_by_label) {
       if (count > 0) total_.recorded_by_label[label] += count;
     }
@@ -200,13 +198,13 @@ class Report {
 
   void print_findings(const std::vector<std::string>& logs, bool has_seen_all) const {
     const std::string_view option = options_.check_infinities ? check::kInfinityOption : check::kFiniteOption;
-    if (options_.checks_data()) say_text(total_.findings.coverage.describe(option, has_seen_all));
-    std::ranges::for_each(total_.findings.messages, say_text);
+    if (options_.checks_data()) say_text(total_.scanned.describe(option, has_seen_all));
     const std::vector<record::Finding> findings = digest_.in_order();
     if (!findings.empty()) remind_of(findings, logs);
-    const bool has_faulted = check::is_fault_status(counts_.first_failure) ||
-                             std::ranges::count(findings, "fault", &record::Finding::kind) > 0;
-    if (has_faulted && !options_.locate && !options_.sync)
+    const auto is_unnamed_fault = [](const record::Finding& each) {
+      return each.kind == "fault" && !each.seq;
+    };
+    if (!options_.locate && std::ranges::any_of(findings, is_unnamed_fault))
       say("the GPU reports a fault at some later call. To name the launch that made it, run with --locate");
   }
 

@@ -7,13 +7,15 @@ namespace kspy::record {
 
 struct Occasion {
   static constexpr std::string_view kFault = "fault", kDump = "dump", kContextEnd = "context_end",
-                                    kEnd = "end";
-  static constexpr Values kValues{"fault dump context_end end"};
+                                    kExit = "exit", kEnd = "end";
+  static constexpr Values kValues{"fault dump context_end exit end"};
 };
 
 struct Unended : KernelCall {
   static constexpr std::string_view kRunning = "running", kInGraph = "in_graph", kUnknown = "unknown",
                                     kQueued = "queued";
+  // The `label` of a copy or a memset, which has no `seq`.
+  static constexpr std::string_view kCopy = "copy";
 
   std::string_view occasion, state;
   std::string reason;
@@ -21,6 +23,7 @@ struct Unended : KernelCall {
   std::string replay_caller;
   std::optional<std::uint32_t> replay_stack_id;
 
+  bool is_copy() const { return !seq && label == kCopy; }
   // The GPU was certainly at work on it, or on its graph.
   bool is_under_way() const { return state == kRunning || state == kInGraph; }
 
@@ -28,7 +31,9 @@ struct Unended : KernelCall {
                                     kWhen = "A launch that a stream [had not got past](faults.md#records)";
   static constexpr void fields(auto& field) {
     field("occasion", &Unended::occasion, kAlways,
-          "When kspy looked: `fault`, `dump`, `context_end` or `end`", Occasion::kValues);
+          "When kspy looked: `fault`, `dump`, `context_end`, `exit` (with status 0, and no thread waiting "
+          "for the GPU) or any other `end`",
+          Occasion::kValues);
     field("state", &Unended::state, kAlways,
           "`running`; `in_graph` if only its graph is known to be running; `unknown`; or `queued` if its "
           "stream has not begun it",

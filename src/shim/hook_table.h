@@ -20,8 +20,7 @@
 //
 // Rules for all code in this folder, which runs inside other people's jobs:
 //   - Call the real function exactly once, with the same arguments, and return its result. Only an
-//   instantiation that
-//     fails with kspy's probes in its graph is made again.
+//     instantiation that fails with kspy's probes in its graph is made again.
 //   - Leave errno and dlerror as they were. Keep no descriptor open. Only --time and --locate start a thread.
 //   - A warm launch takes no lock, allocates nothing and makes no system call.
 //   - Never call CUDA or the loader while holding the ColdSection lock.

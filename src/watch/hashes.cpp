@@ -160,7 +160,7 @@ class Hashes final : public Part {
     if (capture_) capture_->add_texture(handle);
   }
 
-  void finish(collect::Findings& /*findings*/) override {
+  void finish() override {
     if (capture_) capture_->finish();
   }
 

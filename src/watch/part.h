@@ -68,7 +68,8 @@ class Part {
   virtual void on_outputs() {}
   virtual void on_flush() {}
   virtual bool is_holding() const { return false; }
-  virtual void finish(collect::Findings& /*findings*/) {}
+  virtual void finish() {}
+  virtual void add_scanned(collect::Coverage& /*total*/) const {}
 };
 
 std::unique_ptr<Part> make_hashes(TraceState& trace);

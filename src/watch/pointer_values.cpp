@@ -160,7 +160,7 @@ class PointerValues final : public Part {
 
   void on_outputs() override { awaiting_.release_returned(); }
   bool is_holding() const override { return !awaiting_.is_empty(); }
-  void finish(collect::Findings& /*findings*/) override { awaiting_.release_all(); }
+  void finish() override { awaiting_.release_all(); }
 
  private:
   void conclude(WatchedCall& call, bool can_read) {

@@ -135,14 +135,18 @@ class Watcher final : public collect::Observer {
   void on_outputs() override { tell(&Part::on_outputs); }
   void on_flush() override { tell(&Part::on_flush); }
 
-  collect::Findings finish() override {
+  void finish() override {
     for (auto& [thread, call] : std::exchange(gemms_, {})) {
       call.gemm->skip("the process ended inside the product");
       release(call);
     }
-    collect::Findings findings;
-    tell(&Part::finish, findings);
-    return findings;
+    tell(&Part::finish);
+  }
+
+  collect::Coverage scanned() const override {
+    collect::Coverage total;
+    for (const std::unique_ptr<Part>& part : parts_) part->add_scanned(total);
+    return total;
   }
 
  private:

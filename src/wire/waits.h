@@ -60,7 +60,10 @@ struct StreamEvent {
 
 // The program has begun to exit or to end a context, and marked launches have not ended.
 struct ClosingEvent {
+  static constexpr std::int64_t kNoExit = -1;
+
   std::uint64_t ticks;
+  std::int64_t exit_status;
 };
 
 }  // namespace kspy::wire

@@ -77,6 +77,17 @@ def test_a_dump_writes_the_findings_that_wait(mock):
     assert len(of_type(mock.finish(process, log=mock.log).records, "finding")) == 1
 
 
+@pytest.mark.parametrize("option", ["sync", "locate", "check-finite"])
+def test_a_dump_says_how_much_has_been_checked(mock, option):
+    options = {option: True, "last": 1}
+    process = mock.start(script("launch_tags(3); wait_for_test()"), options, {"MOCK_MAY_WAIT": "1"})
+    await_ready(process)
+    mock.kspy("ctl", process.pid, "dump")
+    assert f"--{option} checked 3 of 3 launches" in mock.kspy("check", mock.log, status=3).stdout
+    proceed(process)
+    mock.finish(process, log=mock.log)
+
+
 def test_a_flood_is_capped_and_says_so(mock):
     source = """
         for index in range(70):

@@ -169,6 +169,7 @@ def test_a_launch_that_only_returns_the_error_is_not_blamed(mock):
 def test_sync_alone_gives_the_same_finding(mock, is_old_log):
     def findings_of(source):
         run = trace(mock, source, {"sync": True}, MAY_WAIT)
+        assert ("--locate" in run.messages[-1]) == ("cuGraphLaunch" in source)
         kept = [
             each for each in run.records if each["type"] not in ("finding", "unended", "fault", "coverage")
         ]
@@ -240,6 +241,16 @@ def test_what_is_odd_about_a_pointer_is_said(driver, pointer, error, note):
 def test_a_fault_that_the_program_never_notices(driver, ending, status):
     run = trace(driver, f"order.value = 2; steps(1, 2, 3); {ending}", status=status)
     assert the_finding(run, "fault")["seq"] == 1
+
+
+def test_a_fault_in_a_kernel_of_pytorchs_says_how_to_see_its_tensors(mock):
+    run = trace(mock, ONE_FAULT)
+    assert "--tensors" not in the_finding(run, "fault")["remedy"]
+    facts = [
+        each | {"name": "at::native::step"} for each in run.records if each["type"] in ("unended", "fault")
+    ]
+    (mock.folder / "torch.jsonl").write_text("".join(json.dumps(record) + "\n" for record in facts))
+    assert "With --tensors" in mock.kspy("check", "torch.jsonl", status=1).stdout
 
 
 def test_a_context_takes_its_launches_and_its_fault_with_it(mock):
@@ -415,12 +426,14 @@ def test_a_hang_is_shown_while_it_lasts_and_found_after_sigkill(driver, options)
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("os.abort()", -6), ("pass", 0), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0)]
+    ("ending", "status"),
+    [("os.abort()", -6), ("pass", 0), ("sys.exit(1)", 1), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0)],
 )
 @pytest.mark.parametrize("seconds", [0, 1.6])
 def test_only_a_launch_that_has_run_for_long_is_a_hang(mock, ending, status, seconds):
     run = trace(mock, f"order.value = -2; steps(1, 2, 3); time.sleep({seconds}); {ending}", status=status)
     assert [(each["kind"], each["seq"]) for each in findings(run)] == ([("hang", 1)] if seconds else [])
+    assert [each["severity"] for each in findings(run)] in ([], ["advice" if ending == "pass" else "error"])
     assert (coverage(run)[0], sum(coverage(run)[1].values())) == (1, 2)
 
 
@@ -434,6 +447,88 @@ def test_a_stream_that_waits_for_long_is_no_hang_and_two_that_run_are_candidates
         """
     finding = the_finding(trace(mock, source, status=-9), "hang")
     assert candidates(finding) == [2, 3] and related(finding, "had not begun")[0]["seq"] == 1
+
+
+def test_a_persistent_kernel_is_an_error_only_if_a_thread_waits_for_it(mock):
+    start = "order.value = -2; steps(1, 2)"
+    trace(mock, f"{start}; time.sleep(1.6)")
+    assert "No errors, and 1 piece of advice" in mock.kspy("check", mock.log).stdout
+    run = trace(mock, f"{start}; threading.Thread(target=sync, daemon=True).start(); time.sleep(1.6)")
+    assert the_finding(run, "hang")["severity"] == "error"
+
+
+def test_a_wait_for_streams_that_cannot_go_on_is_a_hang_in_no_launch(mock):
+    source = """
+        steps(1)
+        call("cuStreamWaitValue32_v2", stream, c_void_p(control.value + 64), 1, 0)
+        steps(2), signal.alarm(2)
+        library.cuStreamSynchronize(stream)
+        """
+    finding = the_finding(trace(mock, source, status=-signal.SIGALRM), "hang")
+    assert candidates(finding) == [] and related(finding, "had not begun")[0]["seq"] == 1
+    assert related(finding, "waited for")[0]["caller"] == "job.py:4"
+    mock.kspy("check", mock.log, status=1)
+
+
+@pytest.mark.parametrize("afterwards", ["pass", "sync()", "steps(2, on=other)"])
+@pytest.mark.parametrize("is_freed", [False, True])
+def test_a_memset_of_freed_memory_is_a_candidate_until_it_has_ended(mock, is_freed, afterwards):
+    source = f"""
+        memory = allocate(64)
+        {is_freed} and call("cuMemFree_v2", memory)
+        steps(1, on=other)
+        call("cuMemsetD32Async", memory, 0, c_size_t(1), other)
+        {afterwards}
+        order.value = 3
+        steps(3), sync()
+        """
+    finding = the_finding(trace(mock, source), "fault")
+    if is_freed and afterwards == "pass":
+        assert sorted(each["label"] for each in related(finding, "candidate")) == ["copy", "step"]
+        assert candidates(finding) == [-1, 1] and "had been freed" in finding["details"][0]
+    else:
+        assert ", 3)" in finding["call"]
+
+
+def test_so_is_one_in_a_graph(mock):
+    source = """
+        memory = allocate(64)
+        fill = lambda: call("cuMemsetD32Async", memory, 0, c_size_t(1), stream)
+        executable = instantiate(capture(stream, lambda: (fill(), steps(1))))
+        call("cuMemFree_v2", memory)
+        order.value = 1
+        call("cuGraphLaunch", executable, stream), sync()
+        """
+    assert candidates(the_finding(trace(mock, source), "fault")) == [-1, 0]
+
+
+def test_launches_that_a_fault_has_refused_do_not_delay_the_next_context(mock):
+    source = """
+        order.value = 1
+        steps(1), sync(), steps(2, 3)
+        call("cuDevicePrimaryCtxReset_v2", 0)
+        order.value = 0
+        steps(4), sync(), wait_for_test()
+        began = time.monotonic()
+        call("cuDevicePrimaryCtxReset_v2", 0)
+        assert time.monotonic() - began < 0.9
+        """
+    process = mock.start(program(mock, source), LOCATE, PROGRAM_WAITS)
+    assert [process.stdout.readline() for _ in range(3)] == ["700\n", "0\n", "ready\n"]
+    where(mock, process)  # The collector has read it all.
+    proceed(process)
+    mock.finish(process, log=mock.log)
+
+
+def test_a_child_that_has_run_no_fork_handler_exits_as_untraced(mock):
+    source = """
+        steps(1)
+        libc = ctypes.PyDLL(None)
+        child = libc.syscall(57)  # fork
+        child or libc.exit(7)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """
+    assert trace(mock, source).stdout == "7\n"
 
 
 def test_dump_records_what_where_says_and_the_job_goes_on(mock):

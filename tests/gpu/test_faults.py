@@ -27,7 +27,7 @@ def the_finding(run):
     ("case", "error", "shown"),
     [
         ("bad_index", "assert", ""),
-        ("int32_offset", "illegal", "900000000, 9"),
+        ("int32_offset", "illegal", "stride=900000000, value=9"),
         ("in_graph", "illegal", "gather"),
     ],
 )

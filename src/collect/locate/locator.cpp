@@ -40,12 +40,12 @@ void Locator::read_marks() {
 
 void Locator::look(const std::function<bool()>& is_alive) {
   const std::optional<std::int64_t> since_us = streams_.look([this] { return present_us(); });
-  has_work_ = since_us.has_value();
+  has_work_ = since_us || !waits_.empty();
   const std::int64_t now_us = present_us();
-  if (!since_us || !is_alive()) return;
+  if (!has_work_ || !is_alive()) return;
   alive_us_ = now_us;
   wire::PinnedArea* pinned = trace_.channel.pinned();
-  if (pinned == nullptr || now_us - std::max(*since_us, asked_us_) < kAskEveryUs) return;
+  if (pinned == nullptr || !since_us || now_us - std::max(*since_us, asked_us_) < kAskEveryUs) return;
   asked_us_ = now_us;
   pinned->ask_for_faults();
 }
@@ -66,7 +66,9 @@ void Locator::on_event(const wire::Event& event) {
     const auto [stream, context] = wire::take<wire::StreamEvent>(bytes).value();
     streams_.set_context(stream, context);
   } else if (event.kind == kClosing) {
-    closing_us_ = trace_.clock.to_unix_us(wire::take<wire::ClosingEvent>(bytes).value().ticks);
+    const auto [ticks, exit_status] = wire::take<wire::ClosingEvent>(bytes).value();
+    closing_ = {trace_.clock.to_unix_us(ticks), exit_status != wire::ClosingEvent::kNoExit,
+                exit_status == 0 && waits_.empty() && open_launches_().empty()};
   }
 }
 
@@ -107,6 +109,8 @@ void Locator::describe(std::vector<Sighting> sightings, std::string_view occasio
     recorder_.fill(record, launch);
     if (is_hidden) record.seq.reset();
     if (is_hidden && record.graph) record.graph->node.reset();
+    if (seen.is_copy) record.label = record::Unended::kCopy;
+    if (seen.is_copy && !record.graph) record.api = {};
     record.occasion = occasion;
     record.state = seen.state;
     record.reason = seen.reason;
@@ -203,8 +207,9 @@ void Locator::on_watched_fault(std::uint16_t status, wire::Api api, std::span<co
 void Locator::on_context_gone(std::uint64_t context) {
   fault_.clear();
   read_marks();
-  const std::int64_t until_us = std::min(alive_us_, closing_us_.value_or(INT64_MAX));
-  describe(streams_.sightings(context), Occasion::kContextEnd, until_us, into_log(0));
+  describe(streams_.sightings(context), closing_.is_orderly ? Occasion::kExit : Occasion::kContextEnd,
+           std::min(alive_us_, closing_.since_us), into_log(0));
+  if (!closing_.is_exit) closing_ = {};
   streams_.forget(context);
 }
 
@@ -242,17 +247,18 @@ void Locator::dump() {
   read_marks();
   describe(streams_.sightings(), Occasion::kDump, present_us(), into_log(0));
   describe_waits(Occasion::kDump, present_us(), into_log(0));
-  trace_.log.add_fact(trace_.log.author().sign(streams_.coverage(), trace_.clock.now_us()), false);
 }
 
 // The marks also stand still once the driver has let go of the GPU, so only the time before that counts.
 void Locator::finish(bool has_ended, bool has_exited) {
   if (!has_ended || !trace_.options.locate) return dump();
   read_marks();
-  const std::int64_t until_us = std::min(alive_us_, has_exited ? closing_us_.value_or(INT64_MAX) : INT64_MAX);
-  describe(streams_.sightings(), Occasion::kEnd, until_us, into_log(kKeptFacts));
-  describe_waits(Occasion::kEnd, until_us, into_log(kKeptFacts));
-  trace_.log.add_fact(trace_.log.author().sign(streams_.coverage(), trace_.clock.now_us()), true);
+  // An exit that has never got to its end is stuck.
+  if (!has_exited) closing_ = {};
+  const std::string_view occasion = closing_.is_orderly ? Occasion::kExit : Occasion::kEnd;
+  const std::int64_t until_us = std::min(alive_us_, closing_.since_us);
+  describe(streams_.sightings(), occasion, until_us, into_log(kKeptFacts));
+  describe_waits(occasion, until_us, into_log(kKeptFacts));
 }
 
 }  // namespace kspy::collect

@@ -41,6 +41,12 @@ class Locator {
     std::int64_t since_us;
     std::shared_ptr<Stack> stack;
   };
+  // The program has begun to exit, or to end a context.
+  struct Closing {
+    std::int64_t since_us = INT64_MAX;
+    bool is_exit = false;
+    bool is_orderly = false;  // An exit with status 0, while no thread waits for the GPU.
+  };
   // Takes each record, with the launches whose kernels and stacks it refers to.
   using Take = std::function<void(const record::Record&, std::initializer_list<const Launch*>)>;
 
@@ -62,7 +68,7 @@ class Locator {
   std::string fault_;                    // The error's name, until its context ends.
   bool has_work_ = false;
   std::int64_t alive_us_ = 0, asked_us_ = 0;
-  std::optional<std::int64_t> closing_us_;  // When the program began to exit, or to end a context.
+  Closing closing_;
 };
 
 }  // namespace kspy::collect

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "check/check.h"
 #include "record/progress.h"
 
 namespace kspy::collect {
@@ -31,6 +30,24 @@ std::string_view why_incomplete(const GraphKernels* graph) {
     case wire::Probing::kNoRoom: return "other graphs have taken all the marks for kernels";
     default: return "kspy could not add marks to its graph";
   }
+}
+
+void count(Coverage& coverage, std::string_view why_unchecked, const Launch& launch, std::uint64_t launches) {
+  if (why_unchecked.empty()) return coverage.add_checked(launches);
+  std::string example;
+  if (launch.kernel) {
+    example = fmt::format("launch {}, {}", launch.seq, launch.kernel->name.label);
+  } else if (launch.is_in_graph()) {
+    example = fmt::format("replay {} of graph {}", launch.graph.replay, launch.graph.id);
+  }
+  coverage.add_unchecked(why_unchecked, {std::move(example)}, launches);
+}
+
+Sighting sight_stray_copy(const Launch& call) {
+  return {.launch = call,
+          .state = Unended::kUnknown,
+          .reason = "it copies or sets memory that had been freed, and has no mark",
+          .is_copy = true};
 }
 
 Sighting sight_kernel(const Launch& replay, const GraphKernels::Kernel& kernel, std::string_view state,
@@ -90,19 +107,18 @@ bool StreamProgress::is_in_context(const LaneKey& key, std::uint64_t context) co
   return known == contexts_.end() || known->second == context;
 }
 
-void StreamProgress::count(std::string_view why_unchecked, const Launch& launch, std::uint64_t launches) {
-  if (why_unchecked.empty()) {
-    checked_ += launches;
-    return;
-  }
-  record::Unchecked& unchecked = unchecked_[why_unchecked];
-  if (unchecked.count == 0) {
-    if (launch.is_in_graph())
-      unchecked.example = fmt::format("replay {} of graph {}", launch.graph.replay, launch.graph.id);
-    if (launch.kernel)
-      unchecked.example = fmt::format("launch {}, {}", launch.seq, launch.kernel->name.label);
-  }
-  unchecked.count += launches;
+StreamProgress::Lane& StreamProgress::push(const LaneKey& key, Work work) {
+  Lane& lane = lanes_[key];
+  // A thread is in one call at a time, so the end of this one was lost.
+  if (!lane.queue.empty() && lane.queue.back().is_open) close(lane, 0);
+  bytes_ += work.bytes;
+  lane.queue.push_back(std::move(work));
+  return lane;
+}
+
+// For a mark that the GPU will never write. Its place would stay taken, and each exit would wait for it.
+void StreamProgress::give_up_mark(std::uint64_t position) {
+  if (read_mark(position, false)) pinned_->mark_at(position) = wire::mark_of(position, Progress::kEnded);
 }
 
 void StreamProgress::add(const wire::Event& event, const Launch& launch,
@@ -111,19 +127,16 @@ void StreamProgress::add(const wire::Event& event, const Launch& launch,
   const bool is_open = event.state != wire::SlotState::kDone;
   const LaneKey key{launch.event.call.stream, launch.event.call.tid};
   const bool follows_lost = std::exchange(has_lost_latest_, false);
-  if (!is_open && has_faulted_ && wire::is_fault(event.status)) return;
+  if (!is_open && has_faulted_ && wire::is_fault(event.status)) return give_up_mark(event.position);
   // Most launches have ended by now, and need no copy.
   if (!is_open && event.status == 0 && read_mark(event.position, false) == Progress::kEnded &&
       !lanes_.contains(key))
-    return count(why_incomplete(graph.get()), launch, launches);
+    return count(coverage_, why_incomplete(graph.get()), launch, launches);
   if (bytes_ > kMaxKeptBytes) {
     has_lost_latest_ = true;
-    return count("64 MB of earlier launches had not ended", launch, launches);
+    return count(coverage_, "64 MB of earlier launches had not ended", launch, launches);
   }
 
-  Lane& lane = lanes_[key];
-  // A thread is in one call at a time, so the end of this one was lost.
-  if (!lane.queue.empty() && lane.queue.back().is_open) close(lane, 0);
   Work work{.position = event.position,
             .launch = launch,
             .graph = graph,
@@ -133,11 +146,25 @@ void StreamProgress::add(const wire::Event& event, const Launch& launch,
             .follows_lost = follows_lost};
   // Of the replays that share the kernels, the first pays for them.
   if (graph && graph.use_count() <= 2) work.bytes += graph->bytes;
-  bytes_ += work.bytes;
-  lane.queue.push_back(std::move(work));
-  is_open ? void(open_[event.position] = key) : close(lane, event.status);
+  Lane& lane = push(key, std::move(work));
+  if (is_open) {
+    open_[event.position] = key;
+  } else {
+    close(lane, event.status);
+  }
   retire(lane);
   if (lane.queue.empty()) lanes_.erase(key);
+}
+
+void StreamProgress::add_stray_copy(std::uint64_t position, const Launch& copy) {
+  const LaneKey key{copy.event.call.stream, copy.event.call.tid};
+  if (copy.is_in_graph()) {
+    const auto lane = lanes_.find(key);
+    if (lane != lanes_.end() && !lane->second.queue.empty() && lane->second.queue.back().position == position)
+      lane->second.queue.back().has_stray_copy = true;
+  } else if (bytes_ <= kMaxKeptBytes) {
+    retire(push(key, {.position = position, .launch = copy, .bytes = sizeof(Work), .has_stray_copy = true}));
+  }
 }
 
 // A refused launch stays while it has a mark, since that shows whether the stream has come to the next one.
@@ -173,7 +200,7 @@ void StreamProgress::set_context(std::uint64_t stream, std::uint64_t context) {
 
 void StreamProgress::drop_first(Lane& lane, std::string_view why_unchecked) {
   const Work& work = lane.queue.front();
-  if (work.launches > 0) count(why_unchecked, work.launch, work.launches);
+  count(coverage_, why_unchecked, work.launch, work.launches);
   if (work.is_open) open_.erase(work.position);
   bytes_ -= work.bytes;
   lane.queue.pop_front();
@@ -264,6 +291,7 @@ void StreamProgress::sight_nodes(const Work& work, std::vector<Sighting>& seen) 
       ++seen.back().omitted;
     }
   }
+  if (work.has_stray_copy) seen.push_back(sight_stray_copy(work.launch));
   if (work.graph->has_hidden_kernels) {
     seen.push_back({work.launch, seen.size() > seen_before ? Unended::kUnknown : Unended::kInGraph,
                     "its graph has a node, such as a conditional one, whose kernels kspy cannot see"});
@@ -286,6 +314,8 @@ void StreamProgress::sight_lane(const Lane& lane, std::vector<Sighting>& seen) c
       if (!seen.empty()) seen.back().queued += work.launches;
     } else if (is_refused(work)) {
       is_held_up = true;
+    } else if (work.has_stray_copy && !work.graph) {
+      seen.push_back(sight_stray_copy(work.launch));
     } else if (!progress && !work.is_open) {
       sight_all(work, Unended::kUnknown, work.is_marked ? kOverwritten : kNoMark, seen);
     } else if (has_found = true; !progress || progress == Progress::kWaiting || is_held_up) {
@@ -344,29 +374,19 @@ void StreamProgress::forget(std::uint64_t context) {
     if (!is_in_context(key, context)) continue;
     retire(lane);
     while (!lane.queue.empty()) {
-      // The GPU will never write it, and its place would stay taken.
-      if (const std::uint64_t position = lane.queue.front().position; read_mark(position, false))
-        pinned_->mark_at(position) = wire::mark_of(position, Progress::kEnded);
+      give_up_mark(lane.queue.front().position);
       drop_first(lane, "it had not ended when its context did");
     }
   }
 }
 
-record::Coverage StreamProgress::coverage() const {
-  StreamProgress all(nullptr, false);
-  all.unchecked_ = unchecked_;
+Coverage StreamProgress::coverage() const {
+  Coverage all = coverage_;
   for (const auto& [key, lane] : lanes_) {
-    for (const Work& work : lane.queue) {
-      if (work.launches > 0)
-        all.count(work.is_open || work.is_marked ? kNotEnded : kNoMark, work.launch, work.launches);
-    }
+    for (const Work& work : lane.queue)
+      count(all, work.is_open || work.is_marked ? kNotEnded : kNoMark, work.launch, work.launches);
   }
-  record::Coverage coverage{.option = std::string(check::kLocateOption), .checked = checked_};
-  for (auto& [reason, unchecked] : all.unchecked_) {
-    unchecked.reason = reason;
-    if (unchecked.count > 0) coverage.unchecked.push_back(std::move(unchecked));
-  }
-  return coverage;
+  return all;
 }
 
 }  // namespace kspy::collect

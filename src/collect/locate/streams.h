@@ -6,7 +6,7 @@
 #include <map>
 
 #include "collect/graphs.h"
-#include "record/findings.h"
+#include "collect/outcome.h"
 #include "wire/ring_reader.h"
 
 namespace kspy::collect {
@@ -19,6 +19,7 @@ struct Sighting {
   std::uint64_t queued = 0, omitted = 0;
   std::optional<Origin> replay;  // For a graph's kernel, whose own origin is that of its graph capture.
   std::shared_ptr<const HloOperation> added_by;
+  bool is_copy = false;
 };
 
 class StreamProgress {
@@ -30,6 +31,9 @@ class StreamProgress {
   // For a replay, `launch` has no kernel, but what the graph's kernels share, and the `seq` of the first.
   void add(const wire::Event& event, const Launch& launch,
            const std::shared_ptr<const GraphKernels>& graph = nullptr);
+  // A copy or a memset of memory that has been freed, so that it may fault. Copies have no marks, which could
+  // put them behind another stream's kernel. In a graph, the position is that of the replay.
+  void add_stray_copy(std::uint64_t position, const Launch& copy);
   // A launch may be missing here.
   void add_lost() { has_lost_latest_ = true; }
   void on_return(std::uint64_t position, std::uint16_t status);
@@ -48,7 +52,7 @@ class StreamProgress {
   void note_fault();
   void forget(std::uint64_t context);
 
-  record::Coverage coverage() const;
+  Coverage coverage() const;
 
  private:
   struct Work {
@@ -60,6 +64,7 @@ class StreamProgress {
     bool is_open = false;
     bool is_marked = false;  // Known once its call has returned.
     bool follows_lost = false;
+    bool has_stray_copy = false;
     bool is_reported = false;
   };
 
@@ -79,8 +84,9 @@ class StreamProgress {
   bool is_refused(const Work& work) const;
   bool is_in_context(const LaneKey& key, std::uint64_t context) const;
 
+  Lane& push(const LaneKey& key, Work work);
+  void give_up_mark(std::uint64_t position);
   void close(Lane& lane, std::uint16_t status);
-  void count(std::string_view why_unchecked, const Launch& launch, std::uint64_t launches);
   void drop_first(Lane& lane, std::string_view why_unchecked);
   void retire(Lane& lane);
 
@@ -96,8 +102,7 @@ class StreamProgress {
   std::map<std::uint64_t, std::uint64_t> contexts_;  // By stream.
   std::size_t bytes_ = 0;
   bool has_lost_latest_ = false, has_faulted_ = false;
-  std::uint64_t checked_ = 0;
-  std::map<std::string_view, record::Unchecked> unchecked_;  // By reason.
+  Coverage coverage_;  // Of what has left the lanes.
 };
 
 }  // namespace kspy::collect

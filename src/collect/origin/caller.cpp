@@ -105,9 +105,11 @@ Owner owner_of_native(const Frame& frame, const binary::KernelName& kernel) {
       starts_with_any(library, {"libcuda.", "libcudart.", "libcublas", "libcudnn", "libcufft", "libcurand",
                                 "libcusolver", "libcusparse", "libnccl", "libtorch", "libc10"});
   // A static runtime, and the host function of the kernel's own name that nvcc writes, with its helpers.
-  const bool is_glue = has_any(function, {"__device_stub_", "cudaLaunch", "cudaGraphLaunch"}) ||
-                       starts_with_any(function, {"__cudart", "libcudart_static_", "_start"}) ||
-                       (!function.empty() && (function == kernel.demangled || function == kernel.name));
+  const bool is_glue =
+      has_any(function, {"__device_stub_", "cudaLaunch", "cudaGraphLaunch"}) ||
+      starts_with_any(function, {"__cudart", "libcudart_static_", "_start", "cudaDevice", "cudaEvent",
+                                 "cudaFree", "cudaMalloc", "cudaMem", "cudaStream"}) ||
+      (!function.empty() && (function == kernel.demangled || function == kernel.name));
   if (is_system || is_framework || is_glue) return Owner::kFramework;
   const bool is_installed =
       has_any(frame.path, {"/site-packages/", "/dist-packages/"}) || frame.path.starts_with("/usr/lib") ||

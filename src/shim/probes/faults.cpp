@@ -17,13 +17,13 @@ struct FaultState {
   std::uint32_t connection = 0;
   std::set<CUcontext> reported;
   std::map<CUcontext, CUstream> idle_streams;
-  bool has_thread = false;
 };
 
 std::atomic<int> context_endings;
 std::atomic<bool> is_asking_driver;
+std::atomic<pid_t> pid_with_thread;
 
-// A forked child has none of its parent's contexts, nor its thread.
+// A forked child has none of its parent's contexts.
 FaultState& fault_state(const ColdSection& cold) {
   auto& state = cold.state<FaultState>();
   if (state.connection != connection_number()) state = {connection_number()};
@@ -64,7 +64,7 @@ void* answer_questions(void*) {
 }
 
 // Only that thread calls the driver, since another may be stuck there with a lock, and this one must go on.
-void await_marks(wire::RingWriter& ring) {
+void await_marks(wire::RingWriter& ring, std::int64_t exit_status) {
   const auto is_in_doubt = [&] {
     const ColdSection cold;
     const FaultState& state = fault_state(cold);
@@ -72,21 +72,27 @@ void await_marks(wire::RingWriter& ring) {
            !std::ranges::all_of(ring.pinned()->launch_marks, wire::is_free_mark);
   };
   if (!is_in_doubt()) return;
-  ring.send(wire::EventKind::kClosing, wire::ClosingEvent{wire::read_ticks(ring.collector().tick_source)});
+  ring.send(wire::EventKind::kClosing,
+            wire::ClosingEvent{wire::read_ticks(ring.collector().tick_source), exit_status});
   for (const std::int64_t start = now_ns(); now_ns() - start < kLongestDelayOfEnd && is_in_doubt();) {
     ring.pinned()->ask_for_faults();
     sleep_for(5 * kMillisecond);
   }
 }
 
-void begin_ending(bool is_certain) {
+void begin_ending(bool is_certain, std::int64_t exit_status = wire::ClosingEvent::kNoExit) {
   wire::RingWriter* ring = connected_ring();
   const KeepErrno keep_errno;
-  if (is_certain && ring != nullptr && ring->collector().marks_progress) await_marks(*ring);
+  if (is_certain && ring != nullptr && ring->collector().marks_progress) await_marks(*ring, exit_status);
   ++context_endings;
   for (const std::int64_t start = now_ns();
        ring != nullptr && is_asking_driver && now_ns() - start < kLongestDelayOfEnd;)
     sleep_for(kMillisecond / 10);
+}
+
+void begin_exit(int status, void* /*argument*/) {
+  // A child of a raw clone has run no fork handler, and has no ring behind the pointer.
+  if (getpid() == pid_with_thread) begin_ending(true, status & 0xFF);
 }
 
 }  // namespace
@@ -102,13 +108,13 @@ void report_fault(const char* symbol, int status) {
 
 void look_for_faults(CUcontext context, CUstream stream) {
   fault_state(ColdSection()).idle_streams[context] = stream;
-  if (std::exchange(fault_state(ColdSection()).has_thread, true)) return;
+  if (pid_with_thread.exchange(getpid()) == getpid()) return;
   // The program's signals must go to its own threads.
   const BlockSignals block;
   if (pthread_t thread{}; pthread_create(&thread, nullptr, answer_questions, nullptr) == 0)
     pthread_detach(thread);
   // This handler is registered after the driver's and the runtime's own, so it runs before them.
-  std::atexit([] { begin_ending(true); });
+  on_exit(begin_exit, nullptr);
 }
 
 void forget_faults(CUcontext context) {

@@ -19,7 +19,10 @@ bool follows_own_launch(const wire::Call& call) {
 
 }  // namespace
 
-void note_other_work() { latest_lane.store(0, std::memory_order_relaxed); }
+void note_other_work() {
+  // Without --locate nothing is stored, so threads do not fight over the cache line.
+  if (latest_lane.load(std::memory_order_relaxed) != 0) latest_lane.store(0, std::memory_order_relaxed);
+}
 
 CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
                      FunctionRef<CUresult> real) {

@@ -202,11 +202,12 @@ class FiniteCheck final : public Part {
     return std::ranges::any_of(waiting_, [](const auto& each) { return each.first->launch.is_selected; });
   }
 
-  void finish(collect::Findings& findings) override {
+  void finish() override {
     judge_ready(true);
     sources_.finish();
-    findings.coverage = coverage_;
   }
+
+  void add_scanned(collect::Coverage& total) const override { total.add(coverage_); }
 
  private:
   struct GraphPlans {
