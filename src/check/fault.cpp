@@ -69,6 +69,7 @@ class FaultCheck final : public Check {
 
  private:
   static constexpr std::size_t kMaxSuspects = 256, kMaxNotes = 8;
+  static constexpr std::string_view kReturnedError = "returned the error";
 
   void add_suspect(Suspect suspect, const record::KernelCall& launch) {
     if (suspects_.size() >= kMaxSuspects) {
@@ -88,12 +89,23 @@ class FaultCheck final : public Check {
     if (!launch.fault.empty()) {
       if (key_.empty()) take_watched(launch);
     } else if (error != nullptr && error == reported_) {
-      if (!named_.contains(launch.seq.value_or(0)))
-        reporter().relate(key_, {reporter().name(launch), "failed afterwards"});
+      take_later(launch);
     } else if (error != nullptr && !first_failed_) {
       status_ = launch.status;
-      first_failed_ = {reporter().name(launch), "returned the error"};
+      first_failed_ = {reporter().name(launch), std::string(kReturnedError)};
     }
+  }
+
+  // The record of a launch that was slow or watched follows that of the fault which it has returned.
+  void take_later(const record::Launch& launch) {
+    const bool has_returned_it = launching_thread_ == launch.tid;
+    if (has_returned_it) launching_thread_.reset();
+    if (named_.contains(launch.seq.value_or(0))) return;
+    if (!has_returned_it) return reporter().relate(key_, {reporter().name(launch), "failed afterwards"});
+    reporter().amend(key_, [&](record::Finding& finding) {
+      const auto call = std::ranges::find(finding.related, kReturnedError, &record::Related::role);
+      if (call != finding.related.end()) static_cast<record::Named&>(*call) = reporter().name(launch);
+    });
   }
 
   // The `fault` field of --sync.
@@ -108,9 +120,12 @@ class FaultCheck final : public Check {
 
   void take_fault(const record::Fault& fault) {
     std::optional<record::Related> call = std::exchange(first_failed_, {});
-    if (!call && !fault.api.empty()) call = related_call(fault, "returned the error");
-    if (!suspects_.empty() || reported_ == nullptr || reported_ != kernel_error_named(fault.status))
+    const bool is_in_open_launch = !call && fault.api.find("Launch") != std::string::npos;
+    if (!call && !fault.api.empty()) call = related_call(fault, std::string(kReturnedError));
+    if (!suspects_.empty() || reported_ == nullptr || reported_ != kernel_error_named(fault.status)) {
+      launching_thread_ = is_in_open_launch ? fault.tid : std::nullopt;
       return report(fault.status, fault.marked, std::move(call));
+    }
     if (!call) return;
     call->role = "failed afterwards";
     reporter().relate(key_, std::move(*call));
@@ -183,6 +198,8 @@ class FaultCheck final : public Check {
   std::string key_;
   const KernelError* reported_ = nullptr;
   std::set<std::uint64_t> named_;
+  std::optional<std::uint32_t>
+      launching_thread_;  // Its next launch's record is of the call that returned it.
 };
 
 }  // namespace

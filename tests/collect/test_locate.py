@@ -160,8 +160,11 @@ def test_launches_that_block(driver):
     assert (finding["seq"], later["seq"], later["count"]) == (2, 3, 2)
 
 
-def test_a_launch_that_only_returns_the_error_is_not_blamed(mock):
-    finding = the_finding(trace(mock, "order.value = 1; steps(1, on=other); await_fault()"), "fault")
+@pytest.mark.parametrize("options", [{}, {"check-finite": True}], ids=str)
+def test_a_launch_that_only_returns_the_error_is_not_blamed(mock, options):
+    run = trace(mock, "order.value = 1; steps(1, on=other); await_fault()", LOCATE | options, MAY_WAIT)
+    finding = the_finding(run, "fault")
+    assert related(finding, "failed afterwards") == []
     assert (finding["seq"], related(finding, "returned the error")[0]["seq"]) == (0, 1)
 
 

@@ -54,6 +54,5 @@ def test_a_hang_is_found_after_a_watchdog(tracer, program):
         "wait_for_lock",
         "lost_lock.cu:17",
     ), finding
-    assert [each["call"] for each in finding["related"] if "waited" in each["role"]] == [
-        "cuCtxSynchronize"
-    ], finding
+    (wait,) = (each for each in finding["related"] if "waited" in each["role"])
+    assert wait["call"] == "cuCtxSynchronize" and wait["caller"].startswith("lost_lock.cu:"), finding
