@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "log/content_store.h"
+#include "record/passes.h"
 
 namespace kspy::check {
 namespace {
@@ -22,9 +23,23 @@ bool is_frame_of(const record::Frame& frame, std::string_view caller) {
   return caller == fmt::format("{}:{}", frame.file.substr(frame.file.rfind('/') + 1), frame.line);
 }
 
-// Two of these lie between any PyTorch module and the next.
-bool is_module_call(const record::Frame& frame) {
-  return frame.file.ends_with("/torch/nn/modules/module.py");
+// Two frames of module.py lie between any PyTorch module and the next, and the C library's are below main.
+bool is_plumbing(const record::Frame& frame) {
+  return frame.file.ends_with("/torch/nn/modules/module.py") || frame.path.ends_with("/libc.so.6") ||
+         frame.function == "_start";
+}
+
+// Such as SqrtBackward0. Empty outside a backward pass, or without --ops.
+std::string_view autograd_node_of(const record::KernelCall& launch) {
+  std::string_view step;
+  if (launch.op_parents) {
+    for (const std::string& parent : *launch.op_parents) {
+      if (record::is_autograd_step(parent)) step = parent;
+    }
+  }
+  if (record::is_autograd_step(launch.op.value_or(""))) step = launch.op.value_or("");
+  const std::size_t space = step.find(' ');
+  return space == std::string_view::npos ? step : step.substr(space + 1);
 }
 
 }  // namespace
@@ -47,7 +62,7 @@ void FindingList::keep_stack(const record::Stack& stack) {
   const auto [kept, is_new] = stacks_.try_emplace(stack.id);
   if (!is_new) return;
   for (const record::Frame& frame : stack.frames) {
-    if (is_module_call(frame)) continue;
+    if (is_plumbing(frame)) continue;
     const auto& [function, file, path, line, offset] = frame;
     const std::string key = fmt::format("{} {} {} {} {}", line, offset, function, file, path);
     kept->second.push_back(&frames_.try_emplace(key, frame).first->second);
@@ -84,6 +99,11 @@ record::Named name_launch(const record::KernelCall& launch, std::span<const reco
                       .stream = launch.stream,
                       .graph = launch.graph};
   if (launch_text) named.call = cut_to(launch_text(launch, constants), kMaxCallColumns);
+  // Its line is that of the forward operator, so nothing else tells the two apart.
+  if (const std::string_view node = autograd_node_of(launch); !node.empty()) {
+    const bool has_comment = named.call.find("  // ") != std::string::npos;
+    named.call += fmt::format("{}in the backward pass ({})", has_comment ? ", " : "  // ", node);
+  }
   return named;
 }
 

@@ -81,6 +81,8 @@ std::vector<std::string> report_lines(const record::Finding& finding) {
   if (!finding.remedy.empty()) lines.push_back("  What to try: " + finding.remedy);
   if (!finding.call.empty() && finding.caller.empty())
     lines.emplace_back("  kspy run --stack shows the line that launched it");
+  if (!finding.frames.empty() && finding.frames[0].line == 0 && !finding.frames[0].path.empty())
+    lines.emplace_back("  Build it with -g to see the line that launched it");
   for (std::string& line : lines) line = printable(line);
   return lines;
 }

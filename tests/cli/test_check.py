@@ -206,3 +206,22 @@ except kspy.LogError as error:
 """
     run = tracer.untraced([sys.executable, "-c", source], {"PYTHONPATH": str(python_modules())})
     assert run.stdout == "1 ['refused_launch'] 1 error\nno log\n"
+
+
+def test_a_report_names_the_node_of_a_backward_pass(tracer):
+    parents = ["autograd::engine::evaluate_function: SqrtBackward0", "SqrtBackward0"]
+    backward = REFUSED | {"op": "aten::div", "op_parents": parents}
+    assert found(tracer, process([backward]))[0]["call"].endswith("in the backward pass (SqrtBackward0)")
+    assert "backward" not in found(tracer, process([REFUSED | {"op": "aten::div"}]))[0]["call"]
+
+
+@pytest.mark.parametrize("place", [{}, {"file": "app.cu", "line": 9}], ids=["stripped", "with lines"])
+def test_native_frames_end_at_main_and_say_how_to_get_a_line(tracer, place):
+    frames = [
+        {"function": "main", "path": "/app", "offset": 16} | place,
+        {"path": "/lib/libc.so.6", "offset": 32},
+        {"function": "_start", "path": "/app", "offset": 48},
+    ]
+    stack = {"type": "stack", "id": 1, "kind": "native", "frames": frames}
+    text = check(tracer, process([stack, REFUSED | {"stack_id": 1, "caller": "main"}]), status=1).stdout
+    assert "#0 main" in text and "#1" not in text and ("with -g" in text) == (not place)
