@@ -73,6 +73,18 @@ constexpr std::string_view kNestedTensorVtable = "_ZTVN2at6native16NestedTensorI
 // Without these, both options only cost more.
 constexpr std::string_view kGetStepCallbacks = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE";
 constexpr std::string_view kIsGradEnabled = "_ZN3c108GradMode10is_enabledEv";
+constexpr std::string_view kGetLocalObservers = "_ZN2at24get_record_function_tls_Ev";
+constexpr std::string_view kSetLocalObservers = "_ZN2at24set_record_function_tls_ERKNS_17RecordFunctionTLSE";
+constexpr std::string_view kMakeRecordFunction = "_ZN2at14RecordFunctionC1ENS_11RecordScopeE";
+constexpr std::string_view kRunStartCallbacks = "_ZN2at14RecordFunction17runStartCallbacksEv";
+constexpr std::string_view kNodeVtable = "_ZTVN5torch8autograd4NodeE";
+constexpr std::string_view kNodeName = "_ZNK5torch8autograd4Node4nameB5cxx11Ev";
+constexpr std::string_view kThreadMain =
+    "_ZN5torch8autograd6Engine11thread_mainERKSt10shared_ptrINS0_9GraphTaskEE";
+constexpr std::string_view kEvaluateFunction =
+    "_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_"
+    "11InputBufferERKS2_INS0_10ReadyQueueEE";
+constexpr std::string_view kSizedDelete = "_ZdlPvm";
 
 // --tensors also uses these. The last is in libtorch_python.
 constexpr std::string_view kNumOutputs = "_ZNK2at14RecordFunction11num_outputsEv";

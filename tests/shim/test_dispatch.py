@@ -100,3 +100,54 @@ def test_later_steps_have_the_records_of_the_first(pytorch):
     ] * 20
     facts = [(launch["op_parents"], launch["op_shapes"], launch["op_args"]) for launch in launches]
     assert facts == facts[:4] * 20
+
+
+@pytest.mark.parametrize("option", ["ops", "tensors"])
+def test_the_engines_steps_are_as_pytorch_names_them_for_the_profiler(pytorch, option):
+    source = """
+        class FunctionWithALongName(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x, fails):
+                context.fails = fails
+                return x + 1
+            @staticmethod
+            def backward(context, gradient):
+                launch_on(gradient)
+                if context.fails: raise ValueError
+                return gradient, None
+
+        model = model_on_gpu(nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
+        def step(fails):
+            model.zero_grad()
+            y = model(x)
+            y.register_hook(launch_on)  # This runs before the node.
+            loss = (FunctionWithALongName.apply(y, fails) + model(x)).sum()
+            with contextlib.suppress(ValueError): loss.backward()
+            launch_on(x)
+
+        for observer in [contextlib.nullcontext(), torch.profiler.profile(), contextlib.nullcontext()]:
+            with observer, launching(): step(True), step(False)
+        """
+    launches = traced(pytorch, source, option).launches[1:]
+    facts = [[launch.get(key) for key in ("op", "op_parents", "op_shapes", "layer")] for launch in launches]
+    third = len(facts) // 3
+    assert facts == facts[third : 2 * third] * 3
+    step = "autograd::engine::evaluate_function: "
+    calls = [[*(parents or []), op] for op, parents, _, _ in facts]
+    assert [step + "TanhBackward0"] in calls
+    assert [step + "FunctionWithALongNameBackward", "FunctionWithALongNameBackward"] in calls
+    # The engine adds up a weight's two gradients after the node.
+    assert any(call[0] == step + "TBackward0" and call[1].startswith("aten::add") for call in calls)
+    assert calls.count([None]) == 6
+
+
+def test_a_thread_that_turns_observers_off_is_not_observed_in_backward(pytorch):
+    source = """
+        weight = on_gpu(torch.ones(3, requires_grad=True))
+        weight.register_hook(launch_on)
+        for is_on in (True, False, True):
+            torch.autograd._enable_record_function(is_on)
+            weight.sum().backward()
+        """
+    step = "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad"
+    assert [launch.get("op") for launch in traced(pytorch, source, "ops").launches[1:]] == [step, None, step]

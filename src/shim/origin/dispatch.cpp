@@ -49,27 +49,6 @@ Need need_of(std::string_view symbol) {
   return is_in(kInPlace) ? Need::kNameAndInputs : Need::kEverything;
 }
 
-// std::optional<at::StepCallbacks>, which begins with a c10::SmallVector.
-struct StepCallbacks {
-  struct Pair {
-    OnStart* on_start;
-    const void* on_end;
-  };
-
-  const Pair* pairs;
-  std::uint32_t count;
-  std::uint32_t capacity;
-  std::array<Pair, 4> inline_pairs;
-  std::uint64_t thread_id;
-  std::uint8_t scope;
-  std::uint8_t needs_inputs;
-  std::uint8_t needs_outputs;
-  std::uint8_t needs_ids;
-  alignas(void*) std::uint8_t has_value;
-
-  bool is_inline() const { return pairs == inline_pairs.data(); }
-};
-
 struct OperatorCode {
   std::span<const std::byte> bytes;
   Need need;
@@ -130,9 +109,7 @@ void spare_values(StepCallbacks& answer, DispatchSite& site) {
 
 StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
   dispatch.get_callbacks(answer, scope);
-  if (answer->has_value == 0 || answer->count != 1 || !answer->is_inline() ||
-      answer->inline_pairs[0].on_start != dispatch.on_start)
-    return answer;
+  if (answer->has_value == 0 || !answer->has_only(dispatch.on_start)) return answer;
   const void* caller = __builtin_return_address(0);
   DispatchSite* known = dispatch_sites.find(caller);
   DispatchSite& site = known != nullptr ? *known : add_dispatch_site(caller);

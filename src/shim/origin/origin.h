@@ -23,6 +23,15 @@ struct Operator {
   bool should_not_launch = false;  // Itself, as against through inner operators.
 };
 
+// For the call in which the autograd engine evaluates a node: see engine.h.
+struct EngineStep {
+  Words hidden_call = nullptr;
+  std::string name;
+  // The last class of nodes that had no name of its own, and the name of its steps.
+  const void* plain_class = nullptr;
+  std::string plain_name;
+};
+
 // What a thread is in the middle of, as far as NVTX and PyTorch have said.
 struct ThreadOrigin {
   bool runs_backward = false;
@@ -32,6 +41,7 @@ struct ThreadOrigin {
   Scratch<char> operator_names;
   WordScratch shapes;
   ThreadTensors tensors;
+  EngineStep engine_step;
 
   // What the collector was last told.
   bool has_changed = true;

@@ -5,6 +5,7 @@
 #include "shim/hook_table.h"
 #include "shim/loader/objects.h"
 #include "shim/origin/dispatch.h"
+#include "shim/origin/engine.h"
 #include "shim/origin/origin.h"
 #include "shim/python/frames.h"
 #include "shim/tensors/torch_abi.h"
@@ -28,14 +29,13 @@ struct Observer {
 
 bool has_shapes = false;
 
-void** on_start(void** context, Words call) {
-  *context = nullptr;
+// A NUL follows the name.
+void begin_call(Words call, std::string_view name) {
   wire::RingWriter* ring = connected_ring();
-  if (ring == nullptr || torch.is_async(call)) return context;
+  if (ring == nullptr) return;
   const KeepErrno keep_errno;
   ThreadOrigin& origin = thread_origin();
-  const std::string_view name = torch.name(call);
-  if (origin.operator_names.size() + name.size() >= wire::kMaxOperatorNameBytes) return context;
+  if (origin.operator_names.size() + name.size() >= wire::kMaxOperatorNameBytes) return;
   const std::optional known_inputs = has_shapes ? torch.inputs_of(call) : std::nullopt;
   const std::span inputs = known_inputs.value_or(std::span<const IValue>());
   if (torch.has_values) origin.tensors.enter(*ring, call, name, inputs);
@@ -46,6 +46,11 @@ void** on_start(void** context, Words call) {
       known_inputs && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
   std::memcpy(origin.operator_names.extend(name.size() + 1), name.data(), name.size() + 1);
   origin.has_changed = true;
+}
+
+void** on_start(void** context, Words call) {
+  *context = nullptr;
+  if (!torch.is_async(call)) begin_call(call, torch.name(call));
   return context;
 }
 
@@ -73,7 +78,9 @@ void observe_operators(const wire::RingWriter& ring, const LoadedObject& library
        .on_end = on_end,
        .needs_inputs = has_shapes,
        .needs_outputs = torch.has_values});
-  if (has_shapes) observe_less(library, on_start);
+  if (!has_shapes) return;
+  observe_less(library, on_start);
+  spare_engine(library, on_start, begin_call);
 }
 
 constexpr bool is_in_table(std::string_view name) {
