@@ -26,7 +26,8 @@ def check(log: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Verdict
 
     Raises LogError if a log cannot be read.
     """
-    command = [str(prefix() / "bin/kspy"), "check", "--json", "--", *map(os.fspath, (log, *more))]
+    paths = [os.fspath(each) for each in (log, *more)]
+    command = [str(prefix() / "bin/kspy"), "check", "--json", "--", *paths]
     result = subprocess.run(command, capture_output=True, close_fds=False, check=False)
     notes = _own_messages(result.stderr)
     if result.returncode not in (0, 1, 3):
