@@ -53,6 +53,14 @@ bool had_infinity(const Nonfinite& facts) {
                              [](const record::Scan& scan) { return !scan.is_output && scan.infinities > 0; });
 }
 
+// The product of two such numbers is too large for a float32.
+bool had_huge_input(const Nonfinite& facts) {
+  static constexpr double kHuge = 2e19;
+  return std::ranges::any_of(facts.scans, [](const record::Scan& scan) {
+    return !scan.is_output && !scan.whole_range && scan.tensor.dtype != "float64" && scan.max > kHuge;
+  });
+}
+
 std::string nan_message(const Nonfinite& facts) {
   const std::string values = facts.of_infinities ? infinities_text(facts.made) : nans_text(facts.made);
   const std::string_view some = facts.of_infinities ? "infinities" : "NaNs";
@@ -70,7 +78,8 @@ std::string nan_message(const Nonfinite& facts) {
   if (facts.cause == Nonfinite::kAsked)
     return fmt::format("{} stored {} as the program asked, and the program went on to compute with that",
                        kernel, values);
-  return fmt::format("{} made {} from inputs with none", kernel, values);
+  return fmt::format("{} made {} from inputs with {}", kernel, values,
+                     had_infinity(facts) && !facts.of_infinities ? "infinities but no NaN" : "none");
 }
 
 std::string fate_text(std::string_view fate) {
@@ -93,13 +102,17 @@ std::string nan_remedy(const Nonfinite& facts) {
   if (facts.cause == Nonfinite::kUninitialized)
     return "Write all of that input first, or allocate it with torch.zeros";
   if (facts.cause == Nonfinite::kAsked) return "Remove them before the arithmetic, as with torch.nan_to_num";
-  if (facts.of_infinities)
-    return "Look in the inputs' ranges for a division by 0, a log of 0, or numbers too large for the type";
+  const std::string to_infinity = "a division by 0, a log of 0, or numbers too large for the type";
+  if (facts.of_infinities) return "Look in the inputs' ranges for " + to_infinity;
+  if (facts.label.starts_with("fill<"))
+    return "The operator has no answer for its input, as for the mean of no elements or the log of a "
+           "negative determinant";
   if (has_role(facts, Nonfinite::kInfinityRole))
-    return "Start with the launch that made the infinity: give it smaller numbers or a wider type";
+    return "Start with the launch that made the infinity, and look for " + to_infinity;
   if (has_role(facts, Nonfinite::kMaskRole))
     return "If the mask is the cause, a whole row is masked, or its -inf is multiplied by 0";
   if (had_infinity(facts)) return "An infinity went in: kspy run --check-inf says where it began";
+  if (had_huge_input(facts)) return "An input is so large that its products overflow. Look for where it grew";
   return "Look in the inputs' ranges for a log or a root of a negative number, 0 / 0, or an overflow inside "
          "the kernel";
 }

@@ -16,8 +16,13 @@ struct HookedCall : wire::CallEvent {
   }
 };
 
+void decode_multicast(const HookedCall& call, TraceState& trace) {
+  if (call.has_succeeded()) trace.multicast_handles.insert(call.argument(0));
+}
+
+// A plain load from a multicast object is undefined, so it must not be a buffer, which kspy would read.
 void decode_mem_map(const HookedCall& call, TraceState& trace) {
-  if (call.has_succeeded())
+  if (call.has_succeeded() && trace.multicast_handles.erase(call.argument(3)) == 0)
     trace.change_memory({call.argument(0), call.argument(1), wire::MemoryChange::kMapped});
 }
 
@@ -32,6 +37,7 @@ void decode_call(wire::Bytes bytes, TraceState& trace) {
   const HookedCall call{wire::take<wire::CallEvent>(bytes).value(), bytes};
   switch (call.id) {
     case wire::call_id("cuMemMap"): return decode_mem_map(call, trace);
+    case wire::call_id("cuMulticastAddDevice"): return decode_multicast(call, trace);
     case wire::call_id("cuTexObjectCreate"):
     case wire::call_id("cuSurfObjectCreate"): return decode_texture(call, trace);
     default: return;

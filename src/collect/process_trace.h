@@ -62,6 +62,7 @@ struct TraceState {
   std::unique_ptr<Observer> observer = std::make_unique<Observer>();
   std::set<std::string, std::less<>> notices;
   std::unique_ptr<Locator> locator;
+  std::set<std::uint64_t> multicast_handles;  // Those that are still to be mapped.
 
   // Adds a record with the present time.
   void add(auto record) { log.add(std::move(record), clock.now_us()); }

@@ -209,6 +209,7 @@
   X(cuptiFinalize,                                     0, claim_cupti) \
   \
   KSPY_CALL(X, cuMemMap,           , 10020, kAlways,    CUdeviceptr, std::size_t, std::size_t, Word, Word) \
+  KSPY_CALL(X, cuMulticastAddDevice, , 12010, kAlways,  Word, CUdevice) \
   KSPY_CALL(X, cuTexObjectCreate,  ,  5000, kUnderHash, CUtexObject*, void*, void*, void*) \
   KSPY_CALL(X, cuSurfObjectCreate, ,  5000, kUnderHash, CUsurfObject*, void*) \
   \

@@ -185,7 +185,8 @@ def test_a_nan_that_is_made_in_a_graph(mock):
     run = check(mock, source, layouts=SCALING)
     (finding,) = errors_in(run.records)
     assert (finding["seq"], finding["graph"]) == (3, {"id": 1, "replay": 1, "node": 2})
-    assert "1 NaN, the first at [2]" in finding["details"][0]
+    assert "1 NaN, the first at [2]" in finding["details"][0] and "infinities but no" in finding["message"]
+    assert finding["details"][1].startswith("input data") and "1 infinity" in finding["details"][1]
     assert "a copy from the host" in finding["related"][0]["role"] and finding["related"][1]["seq"] == 4
     assert coverage(run) == "--check-finite checked 5 of 5 launches"
 
@@ -418,6 +419,39 @@ def test_it_goes_with_the_other_options(mock, other):
     )
 
 
+def test_nans_that_come_back_from_pinned_memory_keep_their_source(mock):
+    source = """
+        a, pinned, size = allocate(16), make("cuMemAllocHost_v2", c_size_t(16)), c_size_t(16)
+        run(upload(floats(0, 1, 1, 1)), a, 0)
+        call("cuMemcpyDtoH_v2", pinned, a, size); call("cuMemcpyHtoD_v2", a, pinned, size)
+        run(a, allocate(16), 2)
+        """
+    (finding,) = errors_in(check(mock, source, layouts=DIVIDE).records)
+    assert (finding["seq"], finding["related"][0]["seq"]) == (0, 1)
+
+
+def test_a_huge_input_is_pointed_out(mock):
+    source = """
+        out = allocate(4)
+        pretend(divide, upload(floats(1e21)), out, 1, floats(1), writes=[(out, floats(nan))])
+        """
+    (finding,) = errors_in(check(mock, source, layouts=DIVIDE).records)
+    assert "its products overflow" in finding["remedy"]
+
+
+def test_a_multicast_object_is_not_read(mock):
+    source = """
+        size, zero, handle = c_size_t(4096), c_size_t(0), c_uint64(7)
+        call("cuMulticastAddDevice", handle, 0)
+        for memory in (c_uint64(8), handle):
+            address = make("cuMemAddressReserve", size, zero, None, zero)
+            call("cuMemMap", address, size, zero, memory, zero)
+            run(address, address, 1)
+        """
+    plain, multicast = check(mock, source).launches
+    assert "skipped" not in plain and "in no buffer" in multicast["skipped"]
+
+
 STUCK = """
 from steps import order, other, steps
 a, out = upload(floats(0, 1, 1, 1)), allocate(16)
@@ -488,6 +522,65 @@ def test_what_a_where_or_a_scaler_does_not_mend(pytorch):
     }, why_judged(run)
     assert ("aten::mul", "scale_exhausted") in facts and "a mask of -inf" in json.dumps(
         of_type(run.records, "nonfinite")
+    )
+
+
+OPERATORS = """
+ours = torch.library.Library("ours", "DEF")
+def define(schema, function, key="CompositeExplicitAutograd"):
+    ours.impl(ours.define(schema), function, key)
+def store(values, y, *inputs):
+    wanted = torch.tensor(values)
+    during_launch(lambda: ctypes.memmove(y.data_ptr(), wanted.data_ptr(), y.nbytes))
+    launch_on(*inputs, y)
+    library.mock_during_launch(None)
+    return y
+def block(count, left):
+    return on_gpu(torch.full((128,), left))[:count]
+def staged(x):
+    workspace = on_gpu(torch.empty(1024, dtype=torch.uint8))
+    launch_on(x, workspace)
+    return store([NAN, NAN], block(2, NAN), workspace)
+define("give(Tensor x, float[] y, float left) -> Tensor", lambda x, y, left: store(y, block(len(y), left), x))
+define("staged(Tensor x) -> Tensor", staged)
+give, x = torch.ops.ours.give, on_gpu(torch.ones(4))
+"""
+
+
+def fates(run):
+    return {each["seq"]: (each["cause"], each["fate"]) for each in of_type(run.records, "nonfinite")}
+
+
+def test_blocks_that_held_the_same_nans_break_no_trail(pytorch):
+    source = """
+made = give(x, [1, NAN], 0)
+give(give(give(made, [NAN, NAN, 1], NAN), [NAN], NAN), [0], NAN)
+loss = give(x, [NAN], NAN)
+give(torch.ops.ours.staged(loss), [NAN], 0)
+"""
+    run = on_pytorch(pytorch, OPERATORS + source)
+    assert [verdict(launch)[:2] for launch in run.launches] == [
+        *[(1, True), (2, False), (1, False), (None, None)],
+        *[(1, True), (None, None), (None, None), (1, False)],
+    ]
+    assert run.launches[1]["scans"][0]["nans"] == 2
+    assert fates(run) == {0: ("made", "removed"), 4: ("made", "stayed")}, why_judged(run)
+
+
+def test_what_an_operator_fills_in_or_leaves_alone(pytorch):
+    source = """
+define("mean(Tensor x) -> Tensor", lambda x: torch.empty(()).fill_(NAN), "CompositeImplicitAutograd")
+define("norm(Tensor x, Tensor running_mean) -> Tensor", lambda x, _: store([1.0], block(1, 0.0), x))
+torch.ops.ours.norm(x, on_gpu(torch.zeros(4)))
+with launching(is_faithful=True):
+    torch.ops.ours.mean(x)
+    torch.empty(4).fill_(INF).mul(0)
+"""
+    run = on_pytorch(pytorch, OPERATORS + source)
+    assert coverage(run) == "--check-finite checked 4 of 4 launches"
+    assert fates(run) == {1: ("made", "stayed"), 3: ("made", "stayed")}, why_judged(run)
+    assert (
+        of_type(run.records, "nonfinite")[-1]["related"][0]["role"] == "an infinity that went in was made by"
     )
 
 

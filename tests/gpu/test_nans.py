@@ -41,7 +41,8 @@ def test_each_planted_bug_is_charged_to_its_line(tracer):
             name,
             finding,
         )
-        assert any(line.startswith("output") and "the first" in line for line in finding["details"]), finding
+        # A scalar has no index.
+        assert re.match(r"output .*(the first|\[\]: 1 NaN)", finding["details"][0]), finding
     assert "gemm" in run.launches[related(found["overflow"], "infinity")["seq"]], found["overflow"]
     assert "mul" in related(found["conv_inf"], "infinity")["label"], found["conv_inf"]
     assert "fill" in related(found["masked_row"], "mask")["label"], found["masked_row"]

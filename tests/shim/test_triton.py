@@ -200,6 +200,17 @@ def test_names_types_constants_and_shapes_from_a_cold_and_a_warm_cache(triton):
     check_access(warm)
 
 
+def test_what_a_kernel_only_stores_to_is_no_input_for_check_finite(triton):
+    source = """
+bad = torch.full_like(out, torch.nan)
+call("cuMemcpyHtoD_v2", c_void_p(out.data_ptr()), c_void_p(bad.data_ptr()), c_size_t(20))
+during_launch(lambda: ctypes.memmove(out.data_ptr(), bad.data_ptr(), 30))
+scale[(3,)](x, None, out, 300, 1, 1.5, True, BLOCK=128, num_warps=2)
+"""
+    (launch,) = trace(triton, "nans", PRELUDE + source, **{"check-finite": True}).launches
+    assert (launch["wrote_nonfinite"], launch.get("clean_inputs")) == (5, True)
+
+
 def test_diff_sees_only_a_changed_constexpr(triton):
     for name, block in {"first": 128, "again": 128, "changed": 256}.items():
         trace(triton, name, SCALE, block)

@@ -147,6 +147,16 @@ def test_print_has_the_pass_and_the_primitive_and_not_xlas_ranges(mock):
     assert "TSL:Thunk:" in mock.kspy("print", "--all", mock.log).stdout
 
 
+def test_check_finite_takes_constants_for_code_and_tells_the_autotuners_launches_apart(mock):
+    source = """
+        function, x, _, y = kernel
+        with module(), operation(*EXP): launch(function, x, ctypes.c_void_p(0x7E0000000000), y)
+        with module("gemm_fusion_dot"): launch(*kernel)
+        """
+    step, trial = trace(mock, source, {"check-finite": True}).launches
+    assert "skipped" not in step and "autotuner" in trial["skipped"]
+
+
 GRAPH = """
     stream, graph = make("cuStreamCreate", 1), make("cuGraphCreate", 0)
     def gemm(arguments=kernel_of(3)):

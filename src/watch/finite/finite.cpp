@@ -155,12 +155,17 @@ class FiniteCheck final : public Part {
     for (const SharedStep& step : steps) {
       if (!step->why_unscanned.empty() || step->plan->regions.empty()) continue;
       step->job = job;
-      job ? look_for_crowding(step) : void(step->why_unscanned = "there was no room for its scans");
+      if (job) {
+        look_for_crowding(step);
+      } else {
+        step->why_unscanned = "there was no room for its scans";
+      }
     }
     return job ? job->offset : wire::kNoScanJob;
   }
 
   void on_launch(const Launch& launch) override {
+    next_seq_ = std::max(next_seq_, launch.seq + 1);
     if (launch.is_graph_capture()) return;
     SharedStep step;
     if (const auto planned = unreturned_.extract(launch.seq)) {
@@ -342,8 +347,8 @@ class FiniteCheck final : public Part {
   void take_transfer(const BoundTransfer& transfer, std::uint64_t next_seq) {
     const bool is_to_host = transfer.destination_buffer ? transfer.destination_buffer->is_host()
                                                         : transfer.destination.is_host != 0;
-    if (!is_to_host) return writers_.add(transfer, next_seq);
-    if (!transfer.source_buffer || transfer.is_empty()) return;
+    writers_.add(transfer, next_seq);
+    if (!is_to_host || !transfer.source_buffer || transfer.is_empty()) return;
     for (const std::shared_ptr<Writer>& writer :
          writers_.starting_in({transfer.source.address, transfer.size}))
       sources_.on_host_read(*writer);
@@ -364,6 +369,8 @@ class FiniteCheck final : public Part {
     verdict.is_crowded = step.is_crowded;
     if (step.is_crowded)
       verdict.leave_out("another thread's or stream's launch had the same buffer meanwhile");
+    if (!verdict.why_unchecked.empty() && is_tried_by_xla(step.launch))
+      verdict.why_unchecked = "XLA's autotuner ran it, on data of its own";
     return verdict;
   }
 
@@ -378,7 +385,7 @@ class FiniteCheck final : public Part {
     if (!has_all && step.uses_workspace() && verdict.doubt.empty())
       verdict.doubt = "it uses a workspace, which another launch may have filled";
     for (const collect::SeenTensor* seen : unseen_tensors(*call, work.steps)) {
-      if (seen->access != record::Argument::kRead && has_ended) {
+      if (has_ended && !seen->access.empty() && seen->access != record::Argument::kRead) {
         if (verdict.why_unchecked.empty())
           verdict.why_unchecked = "kspy found no pointer to an output of its operator";
         verdict.changes.push_back({Change::kMaybeBadWrite, seen->range});
@@ -400,7 +407,7 @@ class FiniteCheck final : public Part {
       sources = so_far.first(1);
       verdict.bad_inputs.clear();
       verdict.take_inputs_of(so_far.front()->verdict);
-    } else if (verdict.has_written() && step->uses_workspace()) {
+    } else if ((verdict.has_written() || verdict.may_have_written) && step->uses_workspace()) {
       sources = so_far;
       for (const SharedStep& earlier : so_far.first(so_far.size() - 1))
         verdict.take_inputs_of(earlier->verdict);
@@ -451,7 +458,7 @@ class FiniteCheck final : public Part {
   std::deque<std::pair<SharedStep, std::shared_ptr<Work>>> waiting_;
   std::size_t waiting_bytes_ = 0;
   std::deque<Interlude> interludes_;
-  std::uint64_t next_seq_ = 0;                                // Behind the latest step's.
+  std::uint64_t next_seq_ = 0;                                // Behind the latest launch's.
   std::unordered_map<std::uint64_t, SharedStep> unreturned_;  // By seq.
   WorkByOwner work_;                                          // Outside graphs.
   std::unordered_map<std::uint32_t, GraphPlans> graph_plans_;

@@ -83,6 +83,10 @@ Target pointer_target(const Launch& launch, const decode::Field& field, const Re
                 .is_output = region.is_output || is_xla_output};
   target.is_read = target.is_const;
   target.is_whole = target.is_output;
+  // Triton's code may store to only a part, as of a KV cache.
+  const auto by_code = launch.kernel->access_by_offset.find(region.offset);
+  if (by_code != launch.kernel->access_by_offset.end() && by_code->second == Argument::kWrite)
+    target.is_output = true;
   const std::optional<ElementType> type =
       target.tensor ? element_type_named(target.tensor->dtype) : std::nullopt;
   std::optional<View> view = target.tensor ? View::of(*target.tensor, target.size) : std::nullopt;
@@ -173,13 +177,27 @@ void add_operands(Plan& plan, const Gemm& gemm) {
   }
 }
 
-void take_operand(Target& target, const SeenTensor& operand) {
+void take_result(Target& target, const SeenTensor& result) {
+  const std::string name = target.tensor ? target.tensor->name : "";
+  target.tensor = result.tensor;
+  target.tensor->name = name;
+  target.own_size = result.range.size;
+}
+
+// `is_alone` says that the operator has no other launch.
+void take_operand(Target& target, const SeenTensor& operand, bool is_alone) {
   target.is_result = operand.access == Argument::kWrite;
   target.is_read = target.is_read || (operand.access == Argument::kReadWrite && !target.is_output);
-  if (target.view) return;
   const ElementType type = element_type_named(operand.tensor.dtype).value_or(ElementType());
   const auto format = std::ranges::find(target.formats, type.scalar);
-  if (!type.is_floating()) {
+  // The operator may have other views of an input.
+  const bool is_own_result =
+      target.is_result && operand.range.address == target.address && format != target.formats.end();
+  // One number has no padding.
+  if (is_own_result && is_alone && operand.range.size == type.size()) target.is_whole = true;
+  if (target.view) {
+    if (is_own_result && operand.range.size == target.size) take_result(target, operand);
+  } else if (!type.is_floating()) {
     const bool is_at_odds = target.content == Target::kFloats;
     target.content = is_at_odds ? Target::kWorkspace : Target::kNoFloats;
   } else if (format == target.formats.end()) {
@@ -187,13 +205,16 @@ void take_operand(Target& target, const SeenTensor& operand) {
   } else {
     target.content = Target::kFloats;
     target.own_format = static_cast<std::size_t>(format - target.formats.begin());
-    // The operator may have other views of an input.
-    if (!target.is_result || operand.range.address != target.address) return;
-    target.own_size = operand.range.size;
-    const std::string name = target.tensor ? target.tensor->name : "";
-    target.tensor = operand.tensor;
-    target.tensor->name = name;
+    if (is_own_result) take_result(target, operand);
   }
+}
+
+// XLA keeps large constants in its module's variables, which are no buffers.
+bool lacks_only_constants(const Launch& launch, std::span<const PointerTensor> tensors) {
+  const auto is_written = [](const PointerTensor& each) { return each.access != Argument::kRead; };
+  const collect::HloOperation* hlo = launch.origin.hlo.get();
+  return hlo != nullptr && hlo->parameters.size() == launch.kernel->params.size() &&
+         std::ranges::count_if(tensors, is_written) == std::ranges::count_if(hlo->parameters, is_written);
 }
 
 }  // namespace
@@ -202,13 +223,21 @@ bool holds_floats(const record::Tensor& tensor) {
   return element_type_named(tensor.dtype).value_or(ElementType()).is_floating();
 }
 
+bool is_tried_by_xla(const Launch& launch) {
+  const std::string& label = launch.kernel->name.label;
+  if (label.starts_with("RedzoneAllocatorKernel") || label.starts_with("xla_fp_comparison")) return true;
+  // XLA makes a module of each operation that it tries, and no range names the operation.
+  const collect::Operator* op = launch.origin.op.get();
+  return launch.origin.hlo && op != nullptr && !op->parents && !op->name.starts_with("jit_");
+}
+
 void Plan::settle(const Launch& launch) {
   const collect::OperatorCall* call = operator_of(launch);
   if (std::exchange(is_settled, true) || call == nullptr || launch.gemm) return;
   for (Target& target : targets) {
     if (target.content == Target::kWorkspace || target.content == Target::kNoFloats) continue;
     if (const SeenTensor* operand = find_operand(*call, target)) {
-      take_operand(target, *operand);
+      take_operand(target, *operand, call->launches == 1);
     } else if (call->has_workspace(target.buffer)) {
       target.content = Target::kWorkspace;
     } else if (target.content == Target::kFloats) {
@@ -243,15 +272,16 @@ void Planner::add_pointers(Plan& plan, const Launch& launch) {
   const LaunchData data = data_of(launch, buffers_);
   std::vector<PointerTensor> tensors = tensors_of(launch);
   tensors.resize(launch.bindings.size());
+  // An operator says itself what goes in and out, and the structs of libraries are full of stale addresses.
+  if (operator_of(launch) == nullptr && !lacks_only_constants(launch, tensors))
+    plan.why_incomplete = data.why_incomplete;
+  plan.may_write_anywhere = !plan.why_incomplete.empty();
   plan.targets.reserve(tensors.size());
   launch.for_each_binding([&](std::size_t index, const decode::Field& field) {
     const Region& region = data.regions[index];
     if (launch.origin.hlo) pools_.insert(region.buffer.id);
     merge_into(plan.targets, pointer_target(launch, field, region, std::move(tensors[index])));
   });
-  // An operator says itself what goes in and out, and the structs of libraries are full of stale addresses.
-  if (operator_of(launch) == nullptr) plan.why_incomplete = data.why_incomplete;
-  plan.may_write_anywhere = !plan.why_incomplete.empty();
 
   const bool is_in_parts = writes_in_parts(launch, plan.targets);
   std::vector<Scalar> likely;

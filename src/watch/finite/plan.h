@@ -61,6 +61,9 @@ inline const collect::OperatorCall* operator_of(const Launch& launch) {
 
 bool holds_floats(const record::Tensor& tensor);
 
+// XLA's autotuner is timing the launch, or has made it to check another.
+bool is_tried_by_xla(const Launch& launch);
+
 class Planner {
  public:
   explicit Planner(const BufferMap& buffers) : buffers_(buffers) {}

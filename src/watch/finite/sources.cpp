@@ -52,6 +52,12 @@ bool stores_constant(const Launch& launch, const Verdict& verdict) {
   return !verdict.has_input && fuses(launch, {"full", "fill", "broadcast"});
 }
 
+// ATen gives the mean of no elements, or the log of a negative determinant, by filling in a NaN.
+bool has_no_answer(const Launch& launch) {
+  return is_within(launch, {"::mean", "::var", "::std", "median", "quantile", "::logdet", "::nll_loss"}) &&
+         !is_within(launch, {"empty", "resize"});
+}
+
 // Beside its result, which is finite. They have infinities for padding and for rows that are all masked.
 bool saves_log_sums(const Launch& launch, const Verdict& verdict) {
   return verdict.has_clean_output && has_word(op_of(launch), {"attention", "attn", "ctc_loss"}) &&
@@ -71,10 +77,8 @@ bool is_trial(const Launch& launch) {
     return frame.file.ends_with("_inductor/runtime/benchmarking.py") ||
            (frame.file.ends_with("/autotuner.py") && frame.function.ends_with("_bench"));
   };
-  // XLA makes a module of each operation that it tries, and no range names the operation.
-  if (launch.origin.hlo)
-    return launch.origin.op && !launch.origin.op->parents && !op_of(launch).starts_with("jit_");
-  return launch.origin.stack && std::ranges::any_of(launch.origin.stack->frames, is_timing);
+  return is_tried_by_xla(launch) ||
+         (launch.origin.stack && std::ranges::any_of(launch.origin.stack->frames, is_timing));
 }
 
 bool is_called_by_scaler(const Launch& launch) {
@@ -199,12 +203,13 @@ void Sources::trace_back(Source& source, const Case& at) const {
   if (infinity == nullptr || !infinity->write.writer) return;
   const std::shared_ptr<Source> earlier = infinity->source();
   const Writer& writer = *infinity->write.writer;
-  if (earlier ? earlier->is_mask : infinity->is_negative) {
+  const bool was_stored = earlier && earlier->cause == Nonfinite::kAsked && !earlier->is_negative;
+  if (earlier ? earlier->is_mask && !was_stored : infinity->is_negative) {
     if (at.verdict.greatest_input > kLargeInput) return;
     source.involved.push_back(
         earlier ? Involved{std::string(Nonfinite::kMaskRole), earlier->launch}
                 : Involved{fmt::format("{} {}", Nonfinite::kMaskRole, describe_writer(writer))});
-  } else if (earlier && earlier->cause == Nonfinite::kMade) {
+  } else if (was_stored || (earlier && earlier->cause == Nonfinite::kMade)) {
     source.involved.push_back({std::string(Nonfinite::kInfinityRole), earlier->launch});
   } else if (earlier) {
     source.involved.push_back({"an infinity that went in was first seen in", earlier->launch});
@@ -229,7 +234,7 @@ std::shared_ptr<Source> Sources::begin(const Case& at, Sort sort) {
   } else if (input != nullptr) {
     source->cause = input->doubt.empty() ? Nonfinite::kGiven : Nonfinite::kUnsure;
     source->doubt = input->doubt;
-  } else if (stores_constant(launch, verdict)) {
+  } else if (stores_constant(launch, verdict) && !(sort == kNan && has_no_answer(launch))) {
     source->cause = Nonfinite::kAsked;
   } else if (!verdict.doubt.empty()) {
     source->cause = Nonfinite::kUnsure;

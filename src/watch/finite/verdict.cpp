@@ -10,21 +10,27 @@ struct Sighting {
   const Target& target;
   Tallied before, after;
 
-  // Allocators round up, and what they leave behind a tensor is not its own.
+  // A result is scanned to the end of its buffer, since its operator tells its size only later.
+  bool has_sure_size() const {
+    return target.view || (target.is_result && target.own_size != Tallied::kNowhere);
+  }
+  std::uint64_t end_of_bad(const Tallied& tally) const {
+    return has_sure_size() ? std::min(tally.end_of_bad, target.own_size) : tally.end_of_bad;
+  }
+  // Allocators round up, and what they leave behind a tensor is not its own. With a sure size, the tensor has
+  // at least so many.
   std::uint64_t count(const Tallied& tally, Sort sort) const {
-    return tally.first[sort] < target.own_size ? tally.count[sort] : 0;
+    if (tally.first[sort] >= target.own_size) return 0;
+    const std::uint64_t behind =
+        (tally.end_of_bad - end_of_bad(tally)) / target.formats[target.own_format].size;
+    return std::max(tally.count[sort] - std::min(behind, tally.count[sort] - 1), tally.written(sort));
   }
-  // All the bad values that were counted are surely the tensor's.
-  bool is_exact(const Tallied& tally) const {
-    return target.view ||
-           (target.is_result && target.own_size != Tallied::kNowhere && tally.end_of_bad <= target.own_size);
-  }
-  bool is_overwritten() const { return target.is_whole && is_exact(after); }
+  bool is_overwritten() const { return target.is_whole && has_sure_size(); }
   bool has_changed() const {
     return !target.is_const && (is_overwritten() || before.checksum != after.checksum);
   }
   ByteRange bad_range(const Tallied& tally, std::uint64_t first) const {
-    return {target.address + first, tally.end_of_bad - first};
+    return {target.address + first, std::max(end_of_bad(tally), first) - first};
   }
 };
 
@@ -76,10 +82,10 @@ record::Scan describe_scan(const Sighting& seen, bool is_after) {
                     .min = tally.min,
                     .max = tally.max};
   scan.whole_range = scan.whole_range || (!target.view && target.own_size == Tallied::kNowhere);
-  if (scan.infinities > 0) scan.negative_infinities = tally.negative_infinities;
+  if (scan.infinities > 0) scan.negative_infinities = std::min(tally.negative_infinities, scan.infinities);
   if (scan.nans + scan.infinities == 0) return scan;
   const Sort sort = scan.nans > 0 ? kNan : kInfinity;
-  const bool may_be_old = is_after && !seen.is_exact(tally) && tally.written(sort) > 0;
+  const bool may_be_old = is_after && !seen.has_sure_size() && tally.written(sort) > 0;
   scan.first_index = index_at(scan.tensor, may_be_old ? tally.first_fresh[sort] : tally.first[sort]);
   return scan;
 }
@@ -94,13 +100,16 @@ void Verdict::take_inputs_of(const Verdict& earlier) {
 }
 
 void describe_scans(const Scanned& scanned, bool is_after, std::vector<record::Scan>& scans) {
+  const bool may_work_in_place =
+      std::ranges::count(scanned.plan.targets, Target::kFloats, &Target::content) == 1;
   for (const Target& target : scanned.plan.targets) {
     const auto seen =
         target.content == Target::kFloats ? sight(scanned, target, target.own_format) : std::nullopt;
     if (!seen) continue;
-    const bool is_input = target.is_read || !(target.is_output || target.is_result || seen->has_changed());
-    const bool is_bad_output =
-        seen->has_changed() && seen->count(seen->after, kNan) + seen->count(seen->after, kInfinity) > 0;
+    const bool is_input = target.is_read || !(target.is_output || target.is_result ||
+                                              (seen->has_changed() && !may_work_in_place));
+    const bool is_bad_output = (seen->has_changed() || target.is_result) &&
+                               seen->count(seen->after, kNan) + seen->count(seen->after, kInfinity) > 0;
     if (is_after ? is_bad_output : is_input) scans.push_back(describe_scan(*seen, is_after));
   }
 }
@@ -111,15 +120,17 @@ class Judge::Hearing {
       : judge_(judge), writers_(judge.writers_), scanned_(scanned), is_last_(is_last) {}
 
   Verdict hold() {
+    std::vector<Sighting> outputs;  // They are judged once all inputs are known.
     const bool ignores_c = scanned_.launch.gemm && has_zero_beta(scanned_);
     for (const Target& target : scanned_.plan.targets) {
       verdict_.has_input = verdict_.has_input || target.is_read || !target.is_output;
       // Until a GEMM's last kernel has run, its result means nothing.
       if (target.operand == &Gemm::result ? !is_last_ : target.operand == &Gemm::c && ignores_c) continue;
-      if (target.content != Target::kWorkspace && target.content != Target::kNoFloats) add(target);
+      if (target.content != Target::kWorkspace && target.content != Target::kNoFloats) add(target, outputs);
     }
+    for (const Sighting& output : outputs) add_output(output);
     if (!scanned_.plan.why_incomplete.empty()) verdict_.leave_out(scanned_.plan.why_incomplete);
-    if (may_have_written_ && !verdict_.has_written() && verdict_.why_unchecked.empty()) {
+    if (verdict_.may_have_written && !verdict_.has_written() && verdict_.why_unchecked.empty()) {
       verdict_.why_unchecked =
           judge_.with_infinities_
               ? "an output held the same non-finite values before, which it may have written again"
@@ -129,7 +140,7 @@ class Judge::Hearing {
   }
 
  private:
-  void add(const Target& target) {
+  void add(const Target& target, std::vector<Sighting>& outputs) {
     const std::optional<Sighting> seen = sight(scanned_, target, target.own_format);
     if (target.content != Target::kInts && !target.why_unchecked.empty())
       verdict_.leave_out(target.why_unchecked);
@@ -141,7 +152,7 @@ class Judge::Hearing {
     }
     if (target.is_read)
       verdict_.greatest_input = std::max(verdict_.greatest_input, seen->before.max.value_or(0));
-    if (!target.is_const) return add_output(*seen);
+    if (!target.is_const) return outputs.push_back(*seen);
     if (!seen->before.has_bad() && is_dense(target)) change(Change::kFoundClean, target.range());
   }
 
@@ -242,7 +253,7 @@ class Judge::Hearing {
     const std::uint64_t all = seen.count(after, sort);
     if (all == 0 || seen.is_overwritten()) return all;
     // A result may have padding that nothing writes, so its bad values count only once it has a new one.
-    const bool is_result = seen.target.is_result && seen.is_exact(after);
+    const bool is_result = seen.target.is_result && seen.has_sure_size();
     if (after.written(sort) > 0) {
       if (is_result) return all;
       return seen.target.view || after.fresh[sort] == 0 ? after.written(sort) : after.fresh[sort];
@@ -251,7 +262,19 @@ class Judge::Hearing {
     if (all > before.count[sort]) return all - before.count[sort];
     const bool has_other_bits = sort == kNan && before.count == after.count && after.count[kInfinity] == 0 &&
                                 before.bad_checksum != after.bad_checksum;
-    return has_other_bits ? all : 0;
+    if (has_other_bits) return all;
+    if (!has_passed_on(seen, sort)) return 0;
+    return is_result ? all : 1;
+  }
+
+  // Once a program has bad values, the allocator keeps handing out blocks that hold the very same ones.
+  bool has_passed_on(const Sighting& seen, Sort sort) const {
+    const Target& target = seen.target;
+    const auto is_cause = [&](const BadInput& input) {
+      return input.sort == sort && input.source() && input.doubt.empty();
+    };
+    return (target.is_output || (target.is_result && is_last_)) && !target.is_read && seen.has_sure_size() &&
+           std::ranges::any_of(verdict_.bad_inputs, is_cause);
   }
 
   bool is_copy_of_input(const Tallied& output) const {
@@ -298,7 +321,7 @@ class Judge::Hearing {
     if (!has_counted || target.is_read || (target.is_result && !is_last_)) return;
     const ByteRange kept = seen.bad_range(seen.after, seen.after.first_bad());
     const Write earlier = writers_.find(kept);
-    may_have_written_ = may_have_written_ || !earlier.writer || !earlier.writer->has_source();
+    if (!earlier.writer || !earlier.writer->has_source()) verdict_.may_have_written = true;
     change(Change::kKeptBad, kept);
   }
 
@@ -333,7 +356,6 @@ class Judge::Hearing {
   const Scanned& scanned_;
   bool is_last_;
   Verdict verdict_;
-  bool may_have_written_ = false;
 };
 
 Verdict Judge::judge(const Scanned& scanned, bool is_last) { return Hearing(*this, scanned, is_last).hold(); }
@@ -353,7 +375,7 @@ void Judge::apply(const Verdict& verdict, const std::shared_ptr<Writer>& writer)
                          [](const Write& write) { return !write.writer || !write.writer->has_source(); });
     } else {
       const auto keeper = std::make_shared<Writer>(*writer);
-      keeper->sources = {};
+      keeper->is_awaiting_reader = false;
       keeper->has_garbage = true;
       writers_.add_where(range, {keeper, false}, [](const Write& write) { return !write.writer; });
     }

@@ -43,8 +43,9 @@ struct Verdict {
   std::string doubt;          // Why its inputs may have had bad values, if that is not known.
   double greatest_input = 0;
 
-  bool has_input = false,
-       has_output = false;  // Any pointer counts as an input, and only floats as an output.
+  bool has_input = false;         // Of any type.
+  bool has_output = false;        // Of floats.
+  bool may_have_written = false;  // An output has the bad values that it had, and those have no source.
   bool has_clean_output = false;
   bool wrote_only_negative = true;  // Among infinities.
   bool wrote_only_temporaries = true;

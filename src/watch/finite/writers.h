@@ -59,7 +59,8 @@ class LastWriters {
       return;
     }
     const auto writer = std::make_shared<Writer>(Writer{transfer.kind(), next_seq, what});
-    if (is_on_device) {
+    // What is offloaded to pinned memory comes back with its sources, as when Inductor tunes a kernel.
+    if (transfer.source_buffer) {
       const Write source = find(transfer.range_of(transfer.source));
       if (source.writer) writer->sources = source.writer->sources;
     }

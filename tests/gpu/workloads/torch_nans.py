@@ -114,6 +114,10 @@ def masked_row():
     return signed(8, 8).masked_fill(~keeps, float("-inf")).softmax(-1)  # masked_row
 
 
+def empty_mean():
+    return signed(8)[: 0 if HAS_BUGS else 8].mean()  # empty_mean
+
+
 def backward():
     x = (signed(64) + 9).requires_grad_()
     distance = ((x - x.detach()).square() + (0 if HAS_BUGS else 1e-6)).sqrt().sum()
@@ -122,7 +126,7 @@ def backward():
 
 
 CASES = [flash, cudnn, efficient, inductor, own_triton, graph, conv_inf, conv_workspace, conv]
-CASES += [eager, overflow, stale, masked_row, backward]
+CASES += [eager, overflow, stale, masked_row, empty_mean, backward]
 counts = {}
 for case in CASES:
     result = case()
