@@ -144,7 +144,7 @@ class FaultCheck final : public Check {
     }
   }
 
-  std::string remedy_for(FaultCause cause, bool is_sure, bool is_marked) const {
+  std::string_view remedy_for(FaultCause cause, bool is_sure, bool is_marked) const {
     if (cause == FaultCause::kHardware) return "Look for an Xid in dmesg: the GPU itself may be at fault";
     if (is_only_a_copy(suspects_)) return "Keep that memory for as long as the copy, or its graph, may run";
     if (!is_sure && !is_marked) return "Run it again with --locate, which names the launch";

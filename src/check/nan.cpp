@@ -82,7 +82,7 @@ std::string nan_message(const Nonfinite& facts) {
                      had_infinity(facts) && !facts.of_infinities ? "infinities but no NaN" : "none");
 }
 
-std::string fate_text(std::string_view fate) {
+std::string_view fate_text(std::string_view fate) {
   if (fate == Nonfinite::kHost) return "They reached the host";
   if (fate == Nonfinite::kWeights) return "They reached the model's weights or buffers";
   if (fate == Nonfinite::kScalar) return "They reached a scalar, such as a loss";
@@ -137,7 +137,7 @@ record::Finding finding_of(const Nonfinite& facts) {
   }
   finding.related.insert(finding.related.end(), facts.related.begin(), facts.related.end());
   std::ranges::transform(facts.scans, std::back_inserter(finding.details), scan_line);
-  if (const std::string fate = fate_text(facts.fate); !fate.empty()) finding.details.push_back(fate);
+  if (const std::string_view fate = fate_text(facts.fate); !fate.empty()) finding.details.emplace_back(fate);
   return finding;
 }
 

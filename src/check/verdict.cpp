@@ -78,8 +78,9 @@ class LogSurvey {
       process_of(*record).take(*record);
       if (const auto* launch = record->as<record::Launch>()) {
         if (launch->has_failed() || !launch->fault.empty()) note_failure(*launch);
-      } else if (const auto* spot = record->as<record::BlindSpot>()) {
-        if (blind_spots_.size() < kMaxListedReasons) blind_spots_.insert(spot->message);
+      } else if (const auto* spot = record->as<record::BlindSpot>();
+                 spot != nullptr && blind_spots_.size() < kMaxListedReasons) {
+        blind_spots_.insert(spot->message);
       }
     }
     const record::LogHealth& health = reader.health();

@@ -302,13 +302,30 @@ void StreamProgress::sight_nodes(const Work& work, std::vector<Sighting>& seen) 
   if (seen.size() > seen_before) seen.back().queued = not_begun;
 }
 
+// For the first work of a lane that has not ended, and has a mark or an open call.
+void StreamProgress::sight_first(const Work& work, std::optional<Progress> progress, bool is_held_up,
+                                 std::vector<Sighting>& seen) const {
+  if (!progress || progress == Progress::kWaiting || is_held_up) {
+    sight_all(work, Unended::kQueued,
+              progress ? "its stream waits for something else" : "its call has not returned", seen);
+  } else if (has_node_marks(work)) {
+    sight_nodes(work, seen);
+  } else if (work.is_open && !launches_block_) {
+    // The driver may still be loading the kernel, or waiting for room in its queue.
+    sight_all(work, Unended::kUnknown, "its call has not returned", seen);
+  } else if (progress == Progress::kNext && (work.follows_lost || !seen.empty())) {
+    sight_all(work, Unended::kUnknown, "kspy cannot tell whether the launch before it has ended", seen);
+  } else {
+    sight_all(work, work.graph ? Unended::kInGraph : Unended::kRunning, why_incomplete(work.graph.get()),
+              seen);
+  }
+}
+
 // `seen` is empty at first.
 void StreamProgress::sight_lane(const Lane& lane, std::vector<Sighting>& seen) const {
   bool is_held_up = false, has_found = false;
   for (const Work& work : lane.queue) {
     const std::optional<Progress> progress = progress_of(work);
-    // The driver may still be loading the kernel, or waiting for room in its queue.
-    const bool may_be_unsent = work.is_open && !launches_block_;
     if (work.is_reported || progress == Progress::kEnded) continue;
     if (has_found) {
       if (!seen.empty()) seen.back().queued += work.launches;
@@ -318,18 +335,9 @@ void StreamProgress::sight_lane(const Lane& lane, std::vector<Sighting>& seen) c
       seen.push_back(sight_stray_copy(work.launch));
     } else if (!progress && !work.is_open) {
       sight_all(work, Unended::kUnknown, work.is_marked ? kOverwritten : kNoMark, seen);
-    } else if (has_found = true; !progress || progress == Progress::kWaiting || is_held_up) {
-      sight_all(work, Unended::kQueued,
-                progress ? "its stream waits for something else" : "its call has not returned", seen);
-    } else if (has_node_marks(work)) {
-      sight_nodes(work, seen);
-    } else if (may_be_unsent) {
-      sight_all(work, Unended::kUnknown, "its call has not returned", seen);
-    } else if (progress == Progress::kNext && (work.follows_lost || !seen.empty())) {
-      sight_all(work, Unended::kUnknown, "kspy cannot tell whether the launch before it has ended", seen);
     } else {
-      sight_all(work, work.graph ? Unended::kInGraph : Unended::kRunning, why_incomplete(work.graph.get()),
-                seen);
+      has_found = true;
+      sight_first(work, progress, is_held_up, seen);
     }
   }
   if (!seen.empty()) seen.front().omitted += lane.omitted;

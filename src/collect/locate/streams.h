@@ -91,6 +91,8 @@ class StreamProgress {
   void retire(Lane& lane);
 
   void sight_lane(const Lane& lane, std::vector<Sighting>& seen) const;
+  void sight_first(const Work& work, std::optional<wire::Progress> progress, bool is_held_up,
+                   std::vector<Sighting>& seen) const;
   void sight_nodes(const Work& work, std::vector<Sighting>& seen) const;
   static void sight_all(const Work& work, std::string_view state, std::string_view reason,
                         std::vector<Sighting>& seen);

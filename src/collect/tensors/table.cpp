@@ -340,9 +340,12 @@ void TensorTable::recall(Launch& launch, bool is_retold) {
   const auto owner = is_compiled(launch.origin.op.get()) ? owner_of_weights(launch) : std::nullopt;
   if (owner && common_path(*owner, scope.layer) == scope.layer) scope.layer = *owner;
   if (scope.is_in_forward) mark_if_recomputed(launch.origin.op);
-  if (!launch.gemm) return;
-  for (const Operand& each : launch.gemm->operands) {
-    record::Operand& operand = launch.gemm->tensor(each);
+  if (launch.gemm) name_operands(*launch.gemm);
+}
+
+void TensorTable::name_operands(Gemm& gemm) const {
+  for (const Operand& each : gemm.operands) {
+    record::Operand& operand = gemm.tensor(each);
     if (const Name* name = each.buffer ? name_at({operand.address(), 1}, each.buffer->id) : nullptr)
       operand.name = name->text;
   }

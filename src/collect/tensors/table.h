@@ -59,6 +59,7 @@ class TensorTable {
   std::string layer_of(const wire::Sequence& node) const;
   const Name* name_at(ByteRange range, std::uint64_t buffer_id) const;
   const Name* name_of_pointer(const TensorScope& scope, std::uint64_t address, const Buffer& buffer) const;
+  void name_operands(Gemm& gemm) const;
   std::optional<std::string_view> owner_of_weights(const Launch& launch) const;
 
   const BufferMap& buffers_;

@@ -40,7 +40,9 @@ constexpr std::size_t kCellsBytes = wire::kMaxProbedKernels / wire::kKernelsInGr
 class Steps {
  public:
   void take(std::string_view step, FunctionRef<CUresult> call) {
-    if (status_ == CUDA_SUCCESS && (status_ = call()) != CUDA_SUCCESS) report_probe_failure(step, status_);
+    if (status_ != CUDA_SUCCESS) return;
+    status_ = call();
+    if (status_ != CUDA_SUCCESS) report_probe_failure(step, status_);
   }
   bool have_succeeded() const { return status_ == CUDA_SUCCESS; }
 

@@ -63,7 +63,7 @@ class Probes : Scoped {
 
   ~Probes() {
     const KeepErrno keep_errno;
-    for (const auto& [probe, kernel] : added_) driver().destroy_node(probe);
+    for (const Added& each : added_) driver().destroy_node(each.probe);
   }
 
   CUresult status() const { return status_; }

@@ -164,7 +164,7 @@ class Tallier {
   }
 
   KSPY_DEVICE void add_bad(std::uint64_t bits, std::uint64_t place) {
-    using Tally = wire::Tally;
+    using wire::Tally;
     constexpr std::uint64_t kComputedNan = kElement >> 1 << (64 - 8 * Width);
     const bool is_nan = bits << 1 >> 1 >= region_.least_nan;
     const unsigned own_class =

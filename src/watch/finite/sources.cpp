@@ -234,7 +234,7 @@ std::shared_ptr<Source> Sources::begin(const Case& at, Sort sort) {
   } else if (input != nullptr) {
     source->cause = input->doubt.empty() ? Nonfinite::kGiven : Nonfinite::kUnsure;
     source->doubt = input->doubt;
-  } else if (stores_constant(launch, verdict) && !(sort == kNan && has_no_answer(launch))) {
+  } else if (stores_constant(launch, verdict) && (sort != kNan || !has_no_answer(launch))) {
     source->cause = Nonfinite::kAsked;
   } else if (!verdict.doubt.empty()) {
     source->cause = Nonfinite::kUnsure;
@@ -335,29 +335,35 @@ std::shared_ptr<Writer> Sources::follow(const SharedLaunch& launch, const Verdic
                                                 .launch = launch,
                                                 .why_unchecked = verdict.why_unchecked});
   bool is_asked = false;
-  for (const Sort sort : kSorts) {
-    std::shared_ptr<Source>& source = writer->sources[sort];
-    if (verdict.wrote[sort] == 0) {
-      // An unchecked launch may pass them on.
-      if (!verdict.why_unchecked.empty() && at.inputs[sort] != nullptr) source = at.inputs[sort]->source();
-      continue;
-    }
-    if (at.is_mover && is_only_moved(at.inputs[sort])) continue;
-    source = inherit(at, sort);
-    if (!source && sort == kInfinity && verdict.wrote[kNan] > 0) {
-      source = writer->sources[kNan];
-      continue;
-    }
-    const bool is_new = !source;
-    if (is_new) source = begin(at, sort);
-    is_asked = is_asked || (is_new && source->cause == Nonfinite::kAsked);
-    if (is_new && (is_reportable(*source) || source->scaler_checks)) source->scans = describe();
-    if (is_reportable(*source) && !at.is_trial && source->spread < kMostSpread)
-      launch->observation->scans = is_new ? source->scans : describe();
-    if (sort == kNan || source != writer->sources[kNan]) pass_on(source, at, is_new);
-  }
+  for (const Sort sort : kSorts) is_asked = find_source(*writer, at, sort, describe) || is_asked;
   if (launch->observation) set_fields(at, is_asked);
   return verdict.has_written() ? open_way(writer, at) : writer;
+}
+
+// Gives the writer the source of its values of that sort. Returns whether the program has just asked for
+// them.
+bool Sources::find_source(Writer& writer, const Case& at, Sort sort,
+                          const std::function<std::vector<record::Scan>()>& describe) {
+  std::shared_ptr<Source>& source = writer.sources[sort];
+  if (at.verdict.wrote[sort] == 0) {
+    // An unchecked launch may pass them on.
+    if (!at.verdict.why_unchecked.empty() && at.inputs[sort] != nullptr) source = at.inputs[sort]->source();
+    return false;
+  }
+  if (at.is_mover && is_only_moved(at.inputs[sort])) return false;
+  source = inherit(at, sort);
+  if (!source && sort == kInfinity && at.verdict.wrote[kNan] > 0) {
+    source = writer.sources[kNan];
+    return false;
+  }
+  const bool is_new = !source;
+  if (is_new) source = begin(at, sort);
+  const bool is_asked = is_new && source->cause == Nonfinite::kAsked;
+  if (is_new && (is_reportable(*source) || source->scaler_checks)) source->scans = describe();
+  if (is_reportable(*source) && !at.is_trial && source->spread < kMostSpread)
+    at.launch->observation->scans = is_new ? source->scans : describe();
+  if (sort == kNan || source != writer.sources[kNan]) pass_on(source, at, is_new);
+  return is_asked;
 }
 
 // Returns the writer that is to be named for the launch's bad values.

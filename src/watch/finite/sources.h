@@ -83,6 +83,8 @@ class Sources {
   std::shared_ptr<Source> begin(const Case& at, Sort sort);
   void trace_back(Source& source, const Case& at) const;
   void pass_on(const std::shared_ptr<Source>& source, const Case& at, bool is_new);
+  bool find_source(Writer& writer, const Case& at, Sort sort,
+                   const std::function<std::vector<record::Scan>()>& describe);
   static std::shared_ptr<Writer> open_way(const std::shared_ptr<Writer>& writer, const Case& at);
   void set_fields(const Case& at, bool is_asked) const;
   void tell(Source& source, std::string_view fate);

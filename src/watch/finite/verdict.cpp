@@ -106,8 +106,8 @@ void describe_scans(const Scanned& scanned, bool is_after, std::vector<record::S
     const auto seen =
         target.content == Target::kFloats ? sight(scanned, target, target.own_format) : std::nullopt;
     if (!seen) continue;
-    const bool is_input = target.is_read || !(target.is_output || target.is_result ||
-                                              (seen->has_changed() && !may_work_in_place));
+    const bool is_input = target.is_read || (!target.is_output && !target.is_result &&
+                                             (!seen->has_changed() || may_work_in_place));
     const bool is_bad_output = (seen->has_changed() || target.is_result) &&
                                seen->count(seen->after, kNan) + seen->count(seen->after, kInfinity) > 0;
     if (is_after ? is_bad_output : is_input) scans.push_back(describe_scan(*seen, is_after));

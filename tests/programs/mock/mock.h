@@ -73,7 +73,7 @@ T argument(const KernelNodeParams& launch, std::size_t index) {
               launch.params != nullptr
                   ? launch.params[index]
                   : static_cast<char*>(launch.extra[1]) + launch.function->params[index].offset,
-              sizeof value);
+              sizeof(T));
   return value;
 }
 

@@ -7,7 +7,7 @@
 namespace {
 
 using kspy::shim::Chunk;
-using kspy::wire::ScanJob, kspy::wire::Tally;
+using kspy::wire::ScanJob;
 
 void mark(const KernelNodeParams& launch) {
   for (const int index : {1, 2})
