@@ -139,8 +139,9 @@ class Bench:
         self.steps("gpt2", ["--ops", "--tensors", "--time", "--locate", BLOCKING], copies=3)
 
     def checks(self) -> None:
-        for model in ("llama", "llama-graph"):
-            self.steps(model, ["--locate", "--check-finite", BLOCKING], copies=1)
+        ways = ["--locate", "--check-finite", BLOCKING]
+        self.steps("llama", [*ways, "DETECT_ANOMALY=1"], copies=1)
+        self.steps("llama-graph", ways, copies=1)
 
     def gpu_memory(self) -> None:
         report("MB of the GPU", "taken")

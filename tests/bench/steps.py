@@ -4,6 +4,7 @@ Usage: steps.py gpt2|llama|llama-graph. For each number on stdin, it takes that 
 median in milliseconds. For a graph that is the GPU's time.
 """
 
+import os
 import statistics
 import sys
 import time
@@ -51,6 +52,7 @@ def llama(in_graphs: bool) -> Callable[[], None]:
 def warm_timer(name: str) -> Callable[[], float]:
     """Gives a function that takes a step and returns its milliseconds."""
     torch.manual_seed(0)
+    torch.autograd.set_detect_anomaly("DETECT_ANOMALY" in os.environ)
     step = gpt2() if name == "gpt2" else llama(name == "llama-graph")
 
     def timed() -> float:
