@@ -157,7 +157,7 @@ cudaError_t record_runtime_launch(const LaunchRequest& request, Call real) {
 }
 
 template <typename Call>
-CUresult trace_driver_launch(LaunchRequest& request, Call real) {
+[[gnu::always_inline]] inline CUresult trace_driver_launch(LaunchRequest& request, Call real) {
   const CUresult result = record_driver_launch(request, real);
   if (result != CUDA_SUCCESS) [[unlikely]]
     report_if_kernel_refused(result, request.function);
