@@ -17,6 +17,12 @@ inline void prefetch_to_write(const void* address) {
   asm volatile("");
 }
 
+// Only to the second level of the cache, so that much data does not crowd the program out of the first.
+inline void prefetch_nearer(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
+
 struct Slot {
   std::uint64_t position = 0;
   SlotWord word;
@@ -137,8 +143,10 @@ class RingWriter {
   void prefetch(std::uint64_t position, std::uint64_t size) const {
     constexpr std::uint64_t kNearBytes = 3 * kCellBytes;
     const std::byte* start = memory_.at(position);
-    for (std::uint64_t offset = 0; offset < std::max(size, kNearBytes); offset += kCellBytes)
+    for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
       prefetch_to_write(start + offset);
+    for (std::uint64_t offset = kNearBytes; offset < size; offset += kCellBytes)
+      prefetch_nearer(start + offset);
   }
 
   [[gnu::cold]] bool wait_for_room(std::uint64_t end);
