@@ -10,15 +10,6 @@
 namespace kspy {
 namespace {
 
-constexpr std::string_view kHexDigits = "0123456789abcdef";
-
-constexpr auto kHexPairs = [] {
-  std::array<std::array<char, 2>, 256> pairs{};
-  for (std::size_t byte = 0; byte < pairs.size(); ++byte)
-    pairs[byte] = {kHexDigits[byte >> 4], kHexDigits[byte & 15]};
-  return pairs;
-}();
-
 constexpr std::size_t kUsualColumns = 80;
 
 // A character's columns go to its first byte. All the double-width ones have three bytes or four.
@@ -38,17 +29,20 @@ std::string printable(std::string_view text) {
     if (byte >= ' ' && byte != 0x7F && !is_c1) {
       safe += text[at];
     } else {
-      safe.append("\\x").append(kHexPairs[is_c1 ? static_cast<unsigned char>(text[++at]) : byte].data(), 2);
+      safe += fmt::format("\\x{:02x}", is_c1 ? static_cast<unsigned char>(text[++at]) : byte);
     }
   }
   return safe;
 }
 
 void Text::hex(std::span<const std::byte> bytes) {
-  char* out = room(2 * bytes.size());
-  for (const std::byte byte : bytes) {
-    std::memcpy(out, kHexPairs[std::to_integer<std::size_t>(byte)].data(), 2);
-    out += 2;
+  // With arithmetic and no table, the compiler does 16 bytes at a time.
+  const auto digit = [](std::uint8_t half) { return static_cast<char>(half + (half < 10 ? '0' : 'a' - 10)); };
+  char* __restrict out = room(2 * bytes.size());
+  for (std::size_t index = 0; index < bytes.size(); ++index) {
+    const auto byte = std::to_integer<std::uint8_t>(bytes[index]);
+    out[2 * index] = digit(byte >> 4);
+    out[2 * index + 1] = digit(byte & 15);
   }
   size_ += 2 * bytes.size();
 }

@@ -38,11 +38,18 @@ class Text {
     return *this << std::string_view(literal, Size - 1);
   }
 
-  Text& operator<<(char c) { return *this << std::string_view(&c, 1); }
+  [[gnu::always_inline]] Text& operator<<(char c) {
+    *room(1) = c;
+    ++size_;
+    return *this;
+  }
 
   template <std::integral Integer>
   Text& operator<<(Integer number) {
-    return digits(number);
+    // Most of a launch's numbers have one digit.
+    return std::cmp_greater_equal(+number, 0) && std::cmp_less(+number, 10)
+               ? *this << static_cast<char>('0' + number)
+               : digits(number);
   }
 
   // An integer that a double cannot hold becomes a string, since jq and JavaScript would round it.
@@ -72,8 +79,8 @@ class Text {
     }
   }
 
-  // Appends `,"name":`.
-  void key(char separator, std::string_view name) {
+  // Appends `,"name":`. Inlined, so that the name's length is a constant.
+  [[gnu::always_inline]] void key(char separator, std::string_view name) {
     char* start = room(name.size() + 4);
     start[0] = separator;
     start[1] = '"';
@@ -101,7 +108,7 @@ class Text {
     return *this;
   }
 
-  char* room(std::size_t size) {
+  [[gnu::always_inline]] char* room(std::size_t size) {
     if (storage_.size() - size_ <= size) [[unlikely]]
       grow(size);
     return storage_.data() + size_;
