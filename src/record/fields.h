@@ -135,7 +135,10 @@ constexpr Form::Kind kind_of() {
 template <typename T>
 Form make_form() {
   Form form{Form::kObject, sizeof(T)};
-  form.clear = [](void* value) { *static_cast<T*>(value) = T(); };
+  form.clear = [](void* value) {
+    std::destroy_at(static_cast<T*>(value));
+    new (value) T();
+  };
   if constexpr (Optional<T>) {
     using Inner = std::remove_cvref_t<decltype(*T())>;
     form.kind = Form::kOptional;

@@ -169,13 +169,16 @@ class Filler {
   [[gnu::flatten, gnu::noinline]] std::string_view fill_object(simdjson::dom::object object, const Form& form,
                                                                void* value) {
     const std::size_t count = form.fields.size();
-    std::bitset<128> is_filled;
-    std::size_t next = 0;  // The keys are in the order of the fields, unless a tool has sorted them.
+    std::bitset<kMaxFields> is_filled;
+    // Objects of one form mostly have the same keys, so the search starts at the field that came next before.
+    std::array<std::uint8_t, kMaxFields + 1>& successors = successors_[count % successors_.size()];
+    std::size_t previous = kMaxFields;
     for (const simdjson::dom::key_value_pair each : object) {
-      for (std::size_t tries = 0, at = next; tries < count; ++tries, at = at + 1 < count ? at + 1 : 0) {
+      std::size_t at = successors[previous] < count ? successors[previous] : 0;
+      for (std::size_t tries = 0; tries < count; ++tries, at = at + 1 < count ? at + 1 : 0) {
         const Form::Field& field = form.fields[at];
         if (!is_same_key(field.name, each.key)) continue;
-        next = at + 1 < count ? at + 1 : 0;
+        successors[std::exchange(previous, at)] = static_cast<std::uint8_t>(at);
         // A table writes null for each field that a record lacked.
         if (field.form == nullptr || each.value.is_null()) break;
         is_filled[at] = fill(each.value, field.form(), static_cast<char*>(value) + field.offset);
@@ -198,6 +201,11 @@ class Filler {
   }
 
  private:
+  static constexpr std::size_t kMaxFields = 128;
+
+  // By a form's number of fields, which tells most forms apart. A wrong guess only costs time.
+  static inline thread_local std::array<std::array<std::uint8_t, kMaxFields + 1>, kMaxFields> successors_{};
+
   bool fill_value(Json json, const Form& form, void* value) {
     std::string_view text;
     switch (form.kind) {
