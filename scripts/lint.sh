@@ -59,6 +59,6 @@ files '*.cu' ':!tests/data' | while read -r file; do
   copy=build/lint/$file.cpp
   mkdir -p "$(dirname "$copy")"
   sed -E 's/__noinline__ //; s/([[:alnum:]_:]+)<<<(.*)>>>/configure_launch(\2), \1/' "$file" >"$copy"
-  echo "$copy -- ${outside[*]} -I$(dirname "$file") -include scripts/lint_prelude.h"
+  echo "$copy -- ${outside[*]} -Isrc -I$(dirname "$file") -include scripts/lint_prelude.h"
 done | tidy --checks=-performance-unnecessary-value-param,-readability-redundant-lambda-parameter-list
 echo "kspy: the linters found nothing"

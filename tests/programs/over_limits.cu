@@ -6,12 +6,12 @@ constexpr int kHeld = 100;
 
 // The values stay in registers, since each round needs them all.
 __global__ void hungry(float* data, int rounds) {
-  float held[kHeld];
+  float held[kHeld];  // NOLINT(modernize-avoid-c-arrays): std::array is not for device code.
 #pragma unroll
   for (int at = 0; at < kHeld; ++at) held[at] = data[at * blockDim.x + threadIdx.x];
   for (int round = 0; round < rounds; ++round) {
 #pragma unroll
-    for (int at = 0; at < kHeld; ++at) held[at] += held[(at + 1) % kHeld] * round;
+    for (int at = 0; at < kHeld; ++at) held[at] += held[(at + 1) % kHeld] * static_cast<float>(round);
   }
 #pragma unroll
   for (int at = 0; at < kHeld; ++at) data[at * blockDim.x + threadIdx.x] = held[at];
