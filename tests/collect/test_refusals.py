@@ -239,10 +239,7 @@ def test_one_refusal_that_nothing_made_up_for_is_an_error(mock, afterwards):
 
 NO_CODE = """
     start()
-    path = str(PROGRAMS / "libplugin_cuda13.so")
-    mapped = ctypes.CDLL(path)
-    base = next(int(line.split("-")[0], 16) for line in open("/proc/self/maps") if path in line)
-    fatbin = c_void_p(base + open(path, "rb").read().rindex(struct.pack("<IH", 0xBA55ED50, 1)))
+    fatbin = fatbin_in("libplugin_cuda13.so")
     owner = make("cuLibraryLoadData", fatbin, None, None, 0, None, None, 0)
     """
 

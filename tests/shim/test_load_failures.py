@@ -33,10 +33,7 @@ def failure_of(run):
 def test_whichever_call_finds_no_code_for_the_gpu(mock, call, names_kernel):
     source = """
         start()
-        path = str(PROGRAMS / "libplugin_cuda13.so")
-        mapped = ctypes.CDLL(path)
-        base = next(int(line.split("-")[0], 16) for line in open("/proc/self/maps") if path in line)
-        fatbin = c_void_p(base + open(path, "rb").read().rindex(struct.pack("<IH", 0xBA55ED50, 1)))
+        fatbin = fatbin_in("libplugin_cuda13.so")
         owner, module, kernel, function = (c_void_p() for _ in range(4))
         def attempts():
             yield library.cuLibraryLoadData(byref(owner), fatbin, None, None, 0, None, None, 0)

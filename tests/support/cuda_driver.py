@@ -230,3 +230,12 @@ def wait_for_test():
     """Tells the test that this point is reached, and waits for its word."""
     print("ready", flush=True)
     sys.stdin.readline()
+
+
+def fatbin_in(name):
+    """Loads a library, and returns the address of its last fatbin."""
+    path = str(PROGRAMS / name)
+    ctypes.CDLL(path)
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    base = next(int(line.split("-")[0], 16) for line in maps if path in line)
+    return c_void_p(base + Path(path).read_bytes().rindex(struct.pack("<IH", 0xBA55ED50, 1)))

@@ -153,17 +153,10 @@ class GraphSnapshot {
   std::uint64_t kernels_ = 0;
 };
 
-// Gives a handler that has made the real call what it would have got as `Succeeded`.
-inline CUresult if_succeeded(CUresult result, const auto& handler) {
-  const KeepErrno keep_errno;
-  if (wire::RingWriter* ring = result == CUDA_SUCCESS ? active_ring() : nullptr) handler(Succeeded{*ring});
-  return result;
-}
-
 inline CUresult instantiate_with_flags(Real real, CUgraphExec* executable, CUgraph graph, cuuint64_t flags) {
   const bool device_launchable = (flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0;
   const Instantiation made = instantiate_with_probes(real.call, executable, graph, device_launchable);
-  return if_succeeded(made.result, [&](Succeeded call) {
+  return if_succeeded(made.result, real.null_means, [&](Succeeded call) {
     report_memory({number_of(graph), 0, wire::MemoryChange::kInstantiated, number_of(*executable)});
     GraphSnapshot snapshot(call.ring, *executable);
     snapshot.add_graph(graph);
@@ -199,7 +192,7 @@ void update_node(Succeeded call, CUgraphExec executable, CUgraphNode node, Conte
 // For a whole graph or a child. `blamed` are the nodes that the call names if it fails.
 inline CUresult replace_graph(Real real, CUgraphExec executable, CUgraphNode child_node, CUgraph graph,
                               std::initializer_list<CUgraphNode*> blamed = {}) {
-  return if_succeeded(update_with_probes(real.call, executable, child_node, graph, blamed),
+  return if_succeeded(update_with_probes(real.call, executable, child_node, graph, blamed), real.null_means,
                       [&](Succeeded call) { update_node(call, executable, child_node, graph); });
 }
 
@@ -221,7 +214,7 @@ inline CUresult update_any_node(Real real, CUgraphExec executable, CUgraphNode n
                                 CUgraphNodeParams* params) {
   if (params != nullptr && params->type == CU_GRAPH_NODE_TYPE_GRAPH)
     return replace_graph(real, executable, node, params->graph.graph);
-  return if_succeeded(real(), [&](Succeeded call) {
+  return if_succeeded(real(), real.null_means, [&](Succeeded call) {
     if (params->type == CU_GRAPH_NODE_TYPE_KERNEL) update_node(call, executable, node, &params->kernel);
     if (params->type == CU_GRAPH_NODE_TYPE_MEMCPY)
       update_node(call, executable, node, &params->memcpy.copyParams);

@@ -88,11 +88,8 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
       if constexpr (std::is_same_v<First, Before>) Handler({}, named...);
       const CUresult result = function(named..., rest...);
       if constexpr (std::is_same_v<First, CUresult>) Handler(result, named...);
-      if constexpr (std::is_same_v<First, Succeeded>) {
-        const KeepErrno keep_errno;
-        if (wire::RingWriter* ring = result == CUDA_SUCCESS ? active_ring() : nullptr)
-          Handler({*ring, kNullMeans}, named...);
-      }
+      if constexpr (std::is_same_v<First, Succeeded>)
+        if_succeeded(result, kNullMeans, [&](Succeeded call) { Handler(call, named...); });
       return result;
     }
   }

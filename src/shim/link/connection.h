@@ -37,6 +37,14 @@ inline wire::RingWriter* active_ring() {
   return ring != nullptr ? ring : detail::connect_or_give_up();
 }
 
+// Calls `handler` with the ring, if the real call has succeeded and the process is being traced.
+inline CUresult if_succeeded(CUresult result, DefaultStream null_means, const auto& handler) {
+  const KeepErrno keep_errno;
+  if (wire::RingWriter* ring = result == CUDA_SUCCESS ? active_ring() : nullptr)
+    handler(Succeeded{*ring, null_means});
+  return result;
+}
+
 // Call between reserving a launch's slot and making the launch. If another thread is ending the
 // process and the log may have been closed, this waits for that end, so that nothing runs unrecorded.
 inline void yield_to_exit() {

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "shim/probes/context.h"
 #include "shim/probes/scans.h"
 #include "shim/watch/hash_pages.h"
 
@@ -78,10 +79,9 @@ CUresult start_hashing(const Hasher& hasher, wire::Bytes ranges, CUstream stream
     std::uint64_t* hashes = hasher.hashes + std::exchange(words, words + pages);
     if (!can_read) continue;
     std::array<void*, 3> params = {&range->address, &range->size, &hashes};
-    this_thread.in_own_launch = true;
+    const OwnWork own_work;
     const CUresult result = driver().launch(hasher.kernel, static_cast<unsigned>(pages), 1, 1, kHashThreads,
                                             1, 1, 0, stream, params.data(), nullptr);
-    this_thread.in_own_launch = false;
     if (result != CUDA_SUCCESS) return result;
   }
   answer = std::as_bytes(std::span(hasher.hashes, words));
