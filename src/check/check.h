@@ -12,7 +12,8 @@ namespace kspy::check {
 
 // As in the `check_options` of a `process` record.
 constexpr std::string_view kLocateOption = "--locate", kSyncOption = "--sync",
-                           kFiniteOption = "--check-finite", kInfinityOption = "--check-inf";
+                           kFiniteOption = "--check-finite", kInfinityOption = "--check-inf",
+                           kCheckOption = "--check", kBoundsOption = "--check-bounds";
 
 // A launch as `kspy print` shows it, given its kernel's constants. src/cli hands that in.
 using LaunchText = std::function<std::string(const record::KernelCall& launch,

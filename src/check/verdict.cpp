@@ -18,9 +18,12 @@ struct OptionalCheck {
   std::array<std::string_view, 2> options;
 };
 
-constexpr auto kOptionalChecks = std::to_array<OptionalCheck>({{"faults", {kLocateOption, kSyncOption}},
-                                                               {"hangs", {kLocateOption, kLocateOption}},
-                                                               {"NaNs", {kFiniteOption, kInfinityOption}}});
+constexpr auto kOptionalChecks =
+    std::to_array<OptionalCheck>({{"faults", {kLocateOption, kSyncOption}},
+                                  {"hangs", {kLocateOption, kLocateOption}},
+                                  {"NaNs", {kFiniteOption, kInfinityOption}},
+                                  {"races, stale pointers and idle time", {kCheckOption, kCheckOption}},
+                                  {"stray writes", {kBoundsOption, kBoundsOption}}});
 
 constexpr std::size_t kMaxListedReasons = 20;
 

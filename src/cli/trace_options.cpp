@@ -67,18 +67,24 @@ void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
               "Record its layer, and each pointer's dtype, shape and name. Implies --ops");
   origin.flag("--time", options.time, "Record its start and duration on the GPU, from CUPTI");
 
-  const OptionGroup data{parser, "Data and checks. All but the last two wait for the GPU"};
+  const OptionGroup checks{parser, "Checks, for kspy check. All but --sync imply --stack"};
+  checks.flag("--check", options.check,
+              "Find races and stale pointers, and say why the GPU is idle. Implies --tensors");
+  checks.flag("--locate", options.locate,
+              "Have the GPU mark its progress, to name the launch that faults or hangs");
+  checks.flag("--check-finite", options.check_finite,
+              "Name the launch that makes a NaN, in graphs too. Implies --tensors");
+  checks.flag("--check-inf", options.check_infinities, "The same for a NaN or an infinity");
+  checks.flag("--check-bounds", options.check_bounds,
+              "Name a launch that writes outside its own tensors. Implies --tensors");
+  checks.flag("--sync", options.sync, "Wait after each launch, to find the one that faults");
+
+  const OptionGroup data{parser, "Data. The first three wait for the GPU"};
   data.path("--values", "DIR", options.values,
             "Save the data behind pointers, before and after, as .npy files");
   data.size("--max-values", options.max_values, "Stop saving them at this size (default 10GB)",
             &options.is_max_values_given);
   data.flag("--stats", options.stats, "Give only that data's min, max, mean and count of non-finite values");
-  data.flag("--sync", options.sync, "Wait after each launch, to find the one that faults");
-  data.flag("--locate", options.locate,
-            "Have the GPU mark its progress, to name the launch that faults or hangs. Implies --stack");
-  data.flag("--check-finite", options.check_finite,
-            "Name the launch that makes a NaN, in graphs too. Implies --tensors and --stack");
-  data.flag("--check-inf", options.check_infinities, "The same for a NaN or an infinity");
   const auto add_layouts = [&](const std::string& path) {
     options.layout_files.push_back(read_layouts(path));
   };

@@ -8,9 +8,9 @@ void TraceOptions::settle() {
   if (last > 0 && (memory || !capture.empty()))
     throw std::invalid_argument(
         "--last drops the earlier records that --memory and --capture need, so it goes with neither");
-  tensors = tensors || !layers.empty() || checks_data();
+  tensors = tensors || !layers.empty() || checks_data() || check || check_bounds;
   ops = ops || tensors;
-  stack = stack || locate || checks_data();
+  stack = stack || locate || checks_data() || check || check_bounds;
   if (capture.empty()) return;
   if (!output.empty() || !code.empty())
     throw std::invalid_argument(
@@ -28,6 +28,8 @@ std::vector<std::string> TraceOptions::checks() const {
   if (sync) names.emplace_back(check::kSyncOption);
   if (check_finite) names.emplace_back(check::kFiniteOption);
   if (check_infinities) names.emplace_back(check::kInfinityOption);
+  if (check) names.emplace_back(check::kCheckOption);
+  if (check_bounds) names.emplace_back(check::kBoundsOption);
   return names;
 }
 

@@ -60,6 +60,8 @@ struct TraceOptions : record::LaunchQueries {
   bool stats = false;
   bool sync = false;
   bool locate = false;
+  bool check = false;
+  bool check_bounds = false;
   bool check_finite = false;
   bool check_infinities = false;
   bool check_layouts = false;

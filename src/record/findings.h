@@ -59,7 +59,9 @@ struct Finding : Record, Named {
     Record::fields(field);
     field("id", &Finding::id, kAlways,
           "Unique in its process. A later record with the same `id` replaces this one");
-    field("kind", &Finding::kind, kNeeded, "", Values{"fault hang refused_launch nan"});
+    field(
+        "kind", &Finding::kind, kNeeded, "",
+        Values{"fault hang refused_launch nan stray_write race stale_pointer host_sync host_busy late_load"});
     field("severity", &Finding::severity, kNeeded, "", Values{"error advice"});
     field("message", &Finding::message, kNeeded, "What happened");
     Named::fields(field);
