@@ -8,9 +8,10 @@ void TraceOptions::settle() {
   if (last > 0 && (memory || !capture.empty()))
     throw std::invalid_argument(
         "--last drops the earlier records that --memory and --capture need, so it goes with neither");
-  tensors = tensors || !layers.empty() || checks_data() || check || check_bounds;
+  // A captured launch is of most use with its tensors, its layer and its line.
+  tensors = tensors || !layers.empty() || !capture.empty() || checks_data() || check || check_bounds;
   ops = ops || tensors;
-  stack = stack || locate || checks_data() || check || check_bounds;
+  stack = stack || locate || !capture.empty() || checks_data() || check || check_bounds;
   if (capture.empty()) return;
   if (!output.empty() || !code.empty())
     throw std::invalid_argument(

@@ -169,7 +169,8 @@ class Report {
       say("the log is {}{}. Try kspy summary, kspy print or jq on it", logs.front(),
           logs.size() > 1 ? fmt::format(" and {} more", logs.size() - 1) : "");
     }
-    if (options_.ops && !options_.checks_data() && !total_.has_operators && has_seen_all)
+    if (options_.ops && !options_.checks_data() && options_.capture.empty() && !total_.has_operators &&
+        has_seen_all)
       say("{} saw no operator of PyTorch's launch a kernel", options_.tensors ? "--tensors" : "--ops");
   }
 

@@ -41,11 +41,14 @@ struct Piece : Range {
 
 struct Result : Range {
   std::string hash;
+  std::optional<std::vector<Piece>> pieces;
 
   static constexpr std::string_view kName = "result";
   static constexpr void fields(auto& field) {
     Range::fields(field);
     field("hash", &Result::hash, kNeeded, "Of its bytes after the step", kHash);
+    field("pieces", &Result::pieces, kIfSet,
+          "Those bytes. Absent in `checks`, and once the memory file has half of `--max-capture`");
   }
 };
 
@@ -168,6 +171,7 @@ struct Step : Record {
   std::vector<Range> buffers;
   std::vector<std::string> not_held;
   std::vector<Result> results, checks;
+  std::string fault;
 
   static constexpr std::string_view
       kType = "step",
@@ -175,13 +179,16 @@ struct Step : Record {
   static constexpr void fields(auto& field) {
     Record::fields(field);
     field("operations", &Step::operations, kNeeded, "What to carry out");
-    field("buffers", &Step::buffers, kNeeded, "The ranges that the launches point into");
+    field("buffers", &Step::buffers, kNeeded,
+          "The ranges that the launches point into. In a small capture, all that it has for them");
     field("not_held", &Step::not_held, kIfSet,
           "The variables and textures that they may use and the capture lacks");
     field("results", &Step::results, kNeeded,
           "The ranges that the step changed, each with its `hash` afterwards");
     field("checks", &Step::checks, kAlways,
           "The same for the start of what each pointer points to, changed or not");
+    field("fault", &Step::fault, kIfSet,
+          "The error with which the GPU failed in it. It then has no results, and a `capture_cut` follows");
   }
 };
 

@@ -162,7 +162,10 @@ class CapturedProcess {
       }
     }
     for (const Range& buffer : step.buffers) check(buffer);
-    for (const Result& result : step.results) check(result);
+    for (const Result& result : step.results) {
+      check(result);
+      if (result.pieces) check(*result.pieces);
+    }
     for (const Result& result : step.checks) check(result);
   }
 
@@ -279,6 +282,9 @@ std::vector<const Piece*> Captured::pieces(const Step* end) const {
     if (step == end) break;
     for (const Operation& operation : step->operations) {
       if (operation.is_upload()) add(*operation.pieces);
+    }
+    for (const Result& result : step->results) {
+      if (result.pieces) add(*result.pieces);
     }
   }
   return found;

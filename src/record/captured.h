@@ -32,7 +32,7 @@ struct Captured {
     return found;
   }
   std::vector<const Operation*> launches() const;
-  // The data that the events before `end` put into memory.
+  // The data that the events before `end` put into memory, the steps' results included.
   std::vector<const Piece*> pieces(const Step* end = nullptr) const;
 
   std::filesystem::path memory_file;

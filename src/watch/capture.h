@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/messages.h"
+#include "collect/status_names.h"
 #include "log/disk.h"
 #include "record/capture.h"
 #include "watch/memory_mirror.h"
@@ -16,6 +17,15 @@ inline std::vector<ByteRange> buffers_of(std::span<const Launch> launches) {
     for (const Binding& binding : launch.bindings) ranges.insert(binding.buffer.range());
   }
   return {ranges.begin(), ranges.end()};
+}
+
+inline record::Range describe(ByteRange range) { return {record::Address(range.address), range.size}; }
+
+// The error's name, if the GPU has failed in this call.
+inline std::string fault_in(const WatchedCall& call) {
+  const Launch* launch = call.launches.empty() ? nullptr : &call.launches.front();
+  if (launch == nullptr || !launch->observation || launch->observation->fault_status == 0) return "";
+  return collect::status_name(launch->event.call.api, launch->observation->fault_status);
 }
 
 // The members that take memory throw CannotRead once there is no room for it.
@@ -59,7 +69,7 @@ class CaptureWriter {
     add_event(record::Region{{}, describe(range), module, symbol});
   }
 
-  void add_contents(const std::vector<ByteRange>& ranges) {
+  void add_contents(const std::vector<ByteRange>& ranges, const MemoryMirror& source) {
     constexpr std::size_t kPiecesInARecord = 1024;
     constexpr std::uint64_t kMostAtOnce = kPiecesInARecord * wire::kPageBytes;
     record::Contents contents;
@@ -67,18 +77,56 @@ class CaptureWriter {
       // The cuts are at multiples, so that the pieces are whole pages whatever comes before them.
       for (std::uint64_t at = range.address, end = 0; at < range.end(); at = end) {
         end = std::min(range.end(), (at / kMostAtOnce + 1) * kMostAtOnce);
-        add_pieces({at, end - at}, contents.pieces);
+        add_pieces({at, end - at}, source, contents.pieces);
         if (contents.pieces.size() >= kPiecesInARecord) add_event(std::exchange(contents, {}));
       }
     }
     if (!contents.pieces.empty()) add_event(std::move(contents));
   }
 
-  // Memory cannot be read between a graph's nodes, so all of them are captured if any is selected.
-  void add_launches(WatchedCall& call, const std::vector<ByteRange>& results) {
-    record::Step step{.operations = operations_of(call), .not_held = not_held_of(call.launches)};
+  // Call it before the launches, because the driver answers no question once one has faulted.
+  void prepare(WatchedCall& call) try {
+    prepared_.reset();
+    if (!call.launches.front().kernel->name.mangled.empty()) prepared_ = operations_of(call);
+  } catch (const CannotRead&) {  // NOLINT(bugprone-empty-catch): the driver may yet refuse the launch.
+  }
+
+  // The step of those launches, or of all of a graph's nodes, without its results.
+  record::Step step_of(WatchedCall& call) {
+    Operations described = prepared_ ? *std::exchange(prepared_, {}) : operations_of(call);
+    for (const std::string& obstacle : described.obstacles) add_obstacle(obstacle);
+    record::Step step{.operations = std::move(described.listed), .not_held = not_held_of(call.launches)};
     std::ranges::transform(buffers_of(call.launches), std::back_inserter(step.buffers), describe);
-    add_step(std::move(step), results, checks_of(call.launches));
+    return step;
+  }
+
+  void add_step(record::Step step, const std::vector<ByteRange>& results = {},
+                const std::vector<ByteRange>& checks = {}) {
+    // Steps behind a gap could not be replayed.
+    if (trace_.log.has_overflowed()) throw CannotRead("its log has run out of room");
+    for (const ByteRange& range : results) {
+      record::Result& result = step.results.emplace_back(describe(range), mirror_.hash_of(range));
+      // A replay can do without these bytes, so they leave room for those that it needs.
+      if (file_size_ + range.size <= trace_.options.max_capture / 2)
+        add_pieces(range, mirror_, result.pieces.emplace());
+    }
+    for (const ByteRange& range : checks) step.checks.push_back({describe(range), mirror_.hash_of(range)});
+    add_event(std::move(step));
+  }
+
+  // A launch that wrote what was there already has no results, and a replay must still write the same.
+  std::vector<ByteRange> checks_of(std::span<const Launch> launches) {
+    constexpr std::uint64_t kBehindEachPointer = std::uint64_t{256} << 10;
+    std::set<ByteRange> ranges;
+    for (const Launch& launch : launches) {
+      for (const auto& [offset, buffer] : launch.bindings) {
+        const std::uint64_t pointer = launch.word_at(offset);
+        const ByteRange start{pointer, std::min(buffer.range().end() - pointer, kBehindEachPointer)};
+        // A graph's nodes keep the buffers of their graph capture, which may have gone since.
+        if (!buffer.is_freed && !buffer.is_graph_owned && mirror_.covers(start)) ranges.insert(start);
+      }
+    }
+    return {ranges.begin(), ranges.end()};
   }
 
   void add_transfer(const BoundTransfer& transfer) {
@@ -88,9 +136,9 @@ class CaptureWriter {
       operation = transfer_operation(transfer);
     } else {
       std::vector<record::Piece>& pieces = operation.pieces.emplace();
-      for (const ByteRange& row : rows_of(transfer)) add_pieces(row, pieces);
+      for (const ByteRange& row : rows_of(transfer)) add_pieces(row, mirror_, pieces);
     }
-    add_step({.operations = {std::move(operation)}}, {transfer.range_of(transfer.destination)}, {});
+    add_step({.operations = {std::move(operation)}}, {transfer.range_of(transfer.destination)});
   }
 
   // Why the launch could not be replayed. Empty if nothing is in the way.
@@ -131,9 +179,12 @@ class CaptureWriter {
     std::vector<std::string> left_to_loader;
   };
 
-  static constexpr std::uint64_t kVariableId = 0;  // No allocation has it.
+  struct Operations {
+    std::vector<record::Operation> listed;
+    std::vector<std::string> obstacles;
+  };
 
-  static record::Range describe(ByteRange range) { return {record::Address(range.address), range.size}; }
+  static constexpr std::uint64_t kVariableId = 0;  // No allocation has it.
 
   static record::Operation transfer_operation(const BoundTransfer& transfer) {
     return {transfer.describe(), std::string(transfer.kind())};
@@ -187,9 +238,9 @@ class CaptureWriter {
     return place_by_hash_[hash] = std::exchange(file_size_, file_size_ + bytes.size());
   }
 
-  void add_pieces(ByteRange range, std::vector<record::Piece>& pieces) {
+  void add_pieces(ByteRange range, const MemoryMirror& source, std::vector<record::Piece>& pieces) {
     ByteRange zeros{range.address, 0};
-    mirror_.read(range, [&](wire::Bytes bytes) {
+    source.read(range, [&](wire::Bytes bytes) {
       if (std::ranges::all_of(bytes, [](std::byte byte) { return byte == std::byte{0}; })) {
         zeros.size += bytes.size();
         return;
@@ -201,30 +252,6 @@ class CaptureWriter {
       zeros = {zeros.end() + bytes.size(), 0};
     });
     if (zeros.size > 0) pieces.push_back({describe(zeros)});
-  }
-
-  void add_step(record::Step step, const std::vector<ByteRange>& results,
-                const std::vector<ByteRange>& checks) {
-    // Steps behind a gap could not be replayed.
-    if (trace_.log.has_overflowed()) throw CannotRead("its log has run out of room");
-    for (const ByteRange& range : results) step.results.push_back({describe(range), mirror_.hash_of(range)});
-    for (const ByteRange& range : checks) step.checks.push_back({describe(range), mirror_.hash_of(range)});
-    add_event(std::move(step));
-  }
-
-  // A launch that wrote what was there already has no results, and a replay must still write the same.
-  std::vector<ByteRange> checks_of(std::span<const Launch> launches) {
-    constexpr std::uint64_t kBehindEachPointer = std::uint64_t{256} << 10;
-    std::set<ByteRange> ranges;
-    for (const Launch& launch : launches) {
-      for (const auto& [offset, buffer] : launch.bindings) {
-        const std::uint64_t pointer = launch.word_at(offset);
-        const ByteRange start{pointer, std::min(buffer.range().end() - pointer, kBehindEachPointer)};
-        // A graph's nodes keep the buffers of their graph capture, which may have gone since.
-        if (!buffer.is_freed && !buffer.is_graph_owned && mirror_.covers(start)) ranges.insert(start);
-      }
-    }
-    return {ranges.begin(), ranges.end()};
   }
 
   std::vector<std::string> not_held_of(std::span<const Launch> launches) {
@@ -299,13 +326,14 @@ class CaptureWriter {
     }
   }
 
-  record::Operation launch_operation(const Launch& launch, DeviceReader& device) {
+  record::Operation launch_operation(const Launch& launch, DeviceReader& device,
+                                     std::vector<std::string>& obstacles) {
     const collect::Kernel& kernel = *launch.kernel;
     trace_.prepare_records(launch);
     trace_.log.define(kernel.definition, launch.kernel);
     std::string obstacle = obstacle_of(launch);
     if (obstacle.empty()) obstacle = obstacle_of_pointers(launch, device);
-    if (!obstacle.empty()) add_obstacle(obstacle);
+    if (!obstacle.empty()) obstacles.push_back(obstacle);
 
     // The gaps between parameters hold whatever was in the ring.
     std::vector<std::byte> params(launch.params.size());
@@ -334,24 +362,28 @@ class CaptureWriter {
             .hex = std::string(hex.view())};
   }
 
-  std::vector<record::Operation> operations_of(WatchedCall& call) {
+  Operations operations_of(WatchedCall& call) {
     auto launch = call.launches.begin();
-    if (call.graph == nullptr) return {launch_operation(*launch, call.device)};
-    std::vector<record::Operation> operations;
+    Operations all;
+    auto& [operations, obstacles] = all;
+    if (call.graph == nullptr) {
+      operations.push_back(launch_operation(*launch, call.device, obstacles));
+      return all;
+    }
     for (const collect::GraphNode& node : call.graph->nodes) {
       const BoundTransfer& transfer = node.transfer;
       if (!node.is_enabled) continue;
       if (const std::string obstacle(obstacle_of_node(node)); !obstacle.empty()) {
-        add_obstacle(obstacle);
+        obstacles.push_back(obstacle);
       } else if (node.kind() == wire::NodeKind::kKernel && launch != call.launches.end()) {
-        operations.push_back(launch_operation(*launch++, call.device));
+        operations.push_back(launch_operation(*launch++, call.device, obstacles));
       } else if (!transfer.is_empty() &&
                  (transfer.destination_buffer ||
                   mirror_.has_region(transfer.range_of(transfer.destination), kVariableId))) {
         operations.push_back(transfer_operation(transfer));
       }
     }
-    return operations;
+    return all;
   }
 
   TraceState& trace_;
@@ -365,6 +397,7 @@ class CaptureWriter {
   std::set<std::string> obstacles_;
   std::set<std::uint64_t> textures_;
   std::optional<int> device_;
+  std::optional<Operations> prepared_;
   std::map<std::uint32_t, Variables> variables_;  // By image.
 };
 

@@ -105,7 +105,8 @@ class Hashes final : public Part {
     scanned_ = capture_ ? ranges_to_capture(call) : ranges_to_hash(call);
     const MemoryMirror::Changes changes =
         mirror_.refresh(add_allocations(*scanned_), call.device, max_bytes_);
-    if (capture_) capture_->add_contents(join_runs(changes.runs, buffers_, {}));
+    if (capture_) capture_->add_contents(join_runs(changes.runs, buffers_, {}), mirror_);
+    if (capture_ && !call.launches.empty()) capture_->prepare(call);
     const auto is_unreadable = [&](const ByteRange& buffer) {
       return any_overlaps(changes.unreadable, buffer);
     };
@@ -130,15 +131,22 @@ class Hashes final : public Part {
     give_up(call.launches, error.what());
   }
 
-  void miss(WatchedCall& call, const std::string& reason) override {
+  void miss(WatchedCall& call, const std::string& reason) override try {
     if (!wants(call) && call.event.status != wire::kNoTurn) return;
     mark_unhashed(call.launches, reason);
-    scanned_.reset();
+    const bool has_inputs = std::exchange(scanned_, std::nullopt).has_value();
     on_unwatched_work();
     if (!capture_) return;
+    if (has_inputs && !fault_in(call).empty()) {
+      record::Step step = capture_->step_of(call);
+      step.fault = fault_in(call);
+      capture_->add_step(std::move(step));
+    }
     const auto collective = std::ranges::find_if(call.launches, is_collective);
     if (collective != call.launches.end()) capture_->add_obstacle(capture_->obstacle_of(*collective));
     give_up({}, reason);
+  } catch (const CannotRead& error) {
+    give_up({}, error.what());
   }
 
   void on_unwatched_work() override { has_unwatched_work_ = true; }
@@ -314,7 +322,7 @@ class Hashes final : public Part {
       return has_unscanned_output(launch, call.device);
     };
     if (std::ranges::any_of(call.launches, is_incomplete)) mark_unhashed(call.launches, kUnscannedOutput);
-    if (capture_) capture_->add_launches(call, changed);
+    if (capture_) capture_->add_step(capture_->step_of(call), changed, capture_->checks_of(call.launches));
   }
 
   // What goes to the host needs no step, and what goes to a module's variable is in the next starting state.

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import struct
 import textwrap
 
 import pytest
@@ -161,6 +162,27 @@ def test_a_capture_replays_after_it_is_moved(driver, code):
 def test_a_part_of_a_run(driver, options):
     run = capture(driver, MODEL, options)
     assert json.loads(replay(driver, "--json").stdout)["launches"] == len(run.launches) < 4
+
+
+def test_a_result_has_its_bytes(driver):
+    run = capture(driver, "launch(scale, a, 4)")
+    (memory,) = (driver.folder / "cap").glob("memory-*.bin")
+    (step,) = of_type(run.records, "step")
+    (result,) = (each for each in step["results"] if each["address"] == run.launches[0]["args"][0]["value"])
+    (piece,) = result["pieces"]
+    assert struct.unpack_from("4f", memory.read_bytes(), piece["at"]) == (3, 6, 9, 12)
+
+
+def test_a_launch_that_faults_has_its_inputs(driver):
+    source = """
+        reader = load("_Z11read_storedPiPKS_", image("foreign_addresses.fatbin"))
+        launch(reader, a, upload(struct.pack("Q", 0x7000_0000_1000)))
+        """
+    run = capture(driver, source)
+    (memory,) = (driver.folder / "cap").glob("memory-*.bin")
+    (step,) = of_type(run.records, "step")
+    assert (step["fault"], step["results"]) == ("CUDA_ERROR_ILLEGAL_ADDRESS", [])
+    assert struct.pack("Q", 0x7000_0000_1000) in memory.read_bytes() and of_type(run.records, "capture_cut")
 
 
 def test_a_launch_of_a_handle_that_is_no_kernel_spoils_no_capture(mock):

@@ -17,6 +17,7 @@ using dataflow::Kind;
 using dataflow::Node;
 using dataflow::Source;
 using dataflow::Use;
+using Pieces = std::vector<record::Piece>;
 
 // A table writes null for each field that a record lacked. Only these are null in kspy's own logs too.
 constexpr std::array<std::string_view, 3> kMayBeNull = {"device", "stream", "args"};
@@ -185,7 +186,7 @@ class LogPlan {
 
   Json head_;
   WholeFlow& flow_;
-  SavedMemory memory_;
+  record::CapturedMemory memory_;
   List steps_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> inputs_by_place_;  // By buffer and address.
   bool has_pointer_array_ = false;

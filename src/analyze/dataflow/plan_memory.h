@@ -1,11 +1,9 @@
-// A run's memory as a plan sees it: addresses become buffers and offsets, and a capture gives the bytes.
+// A run's memory as a plan sees it: addresses become buffers and offsets.
 #pragma once
 
 #include "analyze/dataflow/dataflow.h"
 #include "analyze/dataflow/plan_lists.h"
-#include "binary/mapped_file.h"
-#include "log/content_store.h"
-#include "record/captured.h"
+#include "record/captured_memory.h"
 
 namespace kspy::analyze::plan {
 
@@ -109,59 +107,6 @@ class Buffers {
   RangeMap<Block> blocks_, variables_;
   std::map<std::pair<const record::Region*, std::uint64_t>, std::size_t> listed_blocks_;
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> listed_buffers_;  // By id and address.
-};
-
-using Pieces = std::vector<record::Piece>;
-
-// Follows a capture's events, to know which bytes are still as the capture saved them.
-class SavedMemory {
- public:
-  explicit SavedMemory(const record::Captured& capture) {
-    if (!capture.memory_file.empty()) file_.emplace(capture.memory_file);
-  }
-
-  void put(const Pieces& pieces) {
-    for (const record::Piece& piece : pieces)
-      pieces_.assign(piece.bytes().address, piece.bytes().end(), piece);
-  }
-  void forget(const ByteRange& range) { pieces_.erase(range.address, range.end()); }
-
-  // Cut to the range. Empty unless they cover it.
-  Pieces pieces_of(const ByteRange& range) {
-    Pieces found;
-    std::uint64_t next = range.address;
-    for (const auto& [begin, entry] : pieces_.overlapping(range.address, range.end())) {
-      if (begin > next) return {};
-      const std::uint64_t end = std::min(entry.end, range.end());
-      found.push_back({{record::Address{next}, end - next}, entry.value.at});
-      if (entry.value.at) *found.back().at += next - entry.value.bytes().address;
-      next = end;
-    }
-    return next == range.end() ? found : Pieces();
-  }
-
-  // Of their bytes, one after another. Empty if that is more than 4 GiB of zeros, as an idle pool would be.
-  std::string hash(const Pieces& pieces) const {
-    static constexpr std::array<std::byte, 4096> kZeros{};
-    std::uint64_t zeros_allowed = std::uint64_t{4} << 30;
-    for (const record::Piece& piece : pieces) {
-      if (piece.at) continue;
-      if (piece.size > zeros_allowed) return "";
-      zeros_allowed -= piece.size;
-    }
-    log::ContentHasher hasher;
-    for (const record::Piece& piece : pieces) {
-      if (piece.at)
-        hasher.add(binary::slice(file_->bytes(), *piece.at, piece.size, "a piece of the memory file"));
-      for (std::uint64_t done = 0; !piece.at && done < piece.size; done += kZeros.size())
-        hasher.add(std::span(kZeros).first(std::min(kZeros.size(), piece.size - done)));
-    }
-    return hasher.hash();
-  }
-
- private:
-  std::optional<binary::MappedFile> file_;
-  RangeMap<record::Piece> pieces_;
 };
 
 }  // namespace kspy::analyze::plan
