@@ -4,6 +4,7 @@ namespace kspy::check {
 
 Checks::Checks(LaunchText launch_text) : findings_(std::move(launch_text)) {
   others_.push_back(make_nan_check(findings_));
+  others_.push_back(make_stray_write_check(findings_));
   prompt_.push_back(make_fault_check(findings_));
   prompt_.push_back(make_hang_check(findings_));
   prompt_.push_back(make_refusal_check(findings_));

@@ -9,6 +9,7 @@ std::unique_ptr<Check> make_fault_check(Reporter& reporter);
 std::unique_ptr<Check> make_hang_check(Reporter& reporter);
 std::unique_ptr<Check> make_nan_check(Reporter& reporter);
 std::unique_ptr<Check> make_refusal_check(Reporter& reporter);
+std::unique_ptr<Check> make_stray_write_check(Reporter& reporter);
 
 // In a run, most checks get the records that are written, when they are. A prompt check gets them as they are
 // made, whatever the filters and the holds will do, so a launch may still lack its time and its outputs.

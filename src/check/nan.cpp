@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "check/checks.h"
+#include "check/report.h"
 #include "record/nonfinite.h"
 
 namespace kspy::check {
@@ -14,16 +15,6 @@ constexpr std::string_view kNanKind = "nan";
 
 std::string nans_text(std::uint64_t count) { return counted(count, "NaN", "NaNs"); }
 std::string infinities_text(std::uint64_t count) { return counted(count, "infinity", "infinities"); }
-
-// "y_ptr (buf12) float32[64, 256]"
-std::string scanned_tensor_text(const record::Scan& scan) {
-  const std::string& name = scan.tensor.name.empty() ? scan.name : scan.tensor.name;
-  std::string buffer = fmt::format("buf{}", scan.buffer.id);
-  if (scan.buffer.offset > 0) buffer += fmt::format("+{}", scan.buffer.offset);
-  return fmt::format("{} {}{}", name.empty() ? buffer : fmt::format("{} ({})", name, buffer),
-                     scan.tensor.dtype,
-                     scan.tensor.shape ? fmt::format("[{}]", fmt::join(*scan.tensor.shape, ", ")) : "");
-}
 
 std::string scan_line(const record::Scan& scan) {
   std::vector<std::string> parts;
@@ -38,9 +29,9 @@ std::string scan_line(const record::Scan& scan) {
   if (scan.min && scan.max && !(scan.is_output && scan.whole_range))
     parts.push_back(
         fmt::format("{}from {:.6g} to {:.6g}", parts.empty() ? "" : "the others ", *scan.min, *scan.max));
-  return fmt::format("{} {}{}: {}", scan.is_output ? "output" : "input", scanned_tensor_text(scan),
-                     scan.whole_range && !scan.is_output ? ", up to the end of its buffer" : "",
-                     fmt::join(parts, ", "));
+  return fmt::format(
+      "{} {}{}: {}", scan.is_output ? "output" : "input", tensor_text(scan.name, scan.buffer, scan.tensor),
+      scan.whole_range && !scan.is_output ? ", up to the end of its buffer" : "", fmt::join(parts, ", "));
 }
 
 bool has_role(const Nonfinite& facts, std::string_view role) {

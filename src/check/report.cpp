@@ -96,6 +96,16 @@ std::string one_line(const record::Finding& finding, bool names_process) {
   return printable(line + ": " + finding.message);
 }
 
+std::string tensor_text(std::string_view parameter, const record::Buffer& buffer,
+                        const record::Tensor& tensor) {
+  const std::string_view name = tensor.name.empty() ? parameter : tensor.name;
+  std::string text = fmt::format("buf{}", buffer.id);
+  if (buffer.offset > 0) text += fmt::format("+{}", buffer.offset);
+  if (!name.empty()) text = fmt::format("{} ({})", name, text);
+  if (!tensor.dtype.empty()) text += " " + tensor.dtype;
+  return tensor.shape ? fmt::format("{}[{}]", text, fmt::join(*tensor.shape, ", ")) : text;
+}
+
 std::string count_text(std::uint64_t errors, std::uint64_t advice) {
   const std::string of_errors = counted(errors, "error", "errors");
   const std::string of_advice = counted(advice, "piece of advice", "pieces of advice");

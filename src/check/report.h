@@ -17,4 +17,8 @@ std::string count_text(std::uint64_t errors, std::uint64_t advice);
 // "--sync checked 2 of 3 launches", and why not the others.
 std::string describe_coverage(const record::Coverage& coverage);
 
+// "y_ptr (buf12) float32[64, 256]". A weight's name takes the place of the parameter's.
+std::string tensor_text(std::string_view parameter, const record::Buffer& buffer,
+                        const record::Tensor& tensor);
+
 }  // namespace kspy::check

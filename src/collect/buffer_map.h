@@ -26,6 +26,9 @@ struct Buffer {
   std::uint32_t reservation = 0;  // Mappings share one if each took the place of the last. 0 if not mapped.
   // The `seq` of the first launch that was given a pointer into the buffer, outside a graph.
   mutable std::uint64_t first_use = UINT64_MAX;
+  mutable std::uint64_t made_bytes =
+      0;  // Under --tensors, as far as the tensors reach that it was allocated for.
+  mutable bool is_exported = false;  // Another process may write the allocation.
 
   bool is_host() const { return id > kHostIdsFrom; }
 
@@ -50,6 +53,11 @@ class BufferMap {
     // Most words that a scan tries are nowhere near.
     return address >= lowest_ && address < highest_ ? look_up(address) : nullptr;
   }
+
+  // The driver's allocation, even where it has tensors.
+  const Buffer* find_allocation(std::uint64_t address) const { return allocations_.find(address); }
+  // From the first byte that any buffer has had to the last.
+  ByteRange extent() const { return {lowest_, highest_ - lowest_}; }
 
   // PyTorch's allocator has given the buffer out, and has not had it back. A graph's pool does not count.
   bool is_allocated_tensor(const Buffer& buffer) const {

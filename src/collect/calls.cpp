@@ -31,6 +31,11 @@ void decode_texture(const HookedCall& call, TraceState& trace) {
   if (call.has_succeeded()) trace.observer->on_texture(call.argument(0));
 }
 
+void decode_export(const HookedCall& call, const TraceState& trace) {
+  const Buffer* allocation = trace.buffers.find_allocation(call.argument(1));
+  if (call.has_succeeded() && allocation != nullptr) allocation->is_exported = true;
+}
+
 }  // namespace
 
 void decode_call(wire::Bytes bytes, TraceState& trace) {
@@ -38,6 +43,7 @@ void decode_call(wire::Bytes bytes, TraceState& trace) {
   switch (call.id) {
     case wire::call_id("cuMemMap"): return decode_mem_map(call, trace);
     case wire::call_id("cuMulticastAddDevice"): return decode_multicast(call, trace);
+    case wire::call_id("cuIpcGetMemHandle"): return decode_export(call, trace);
     case wire::call_id("cuTexObjectCreate"):
     case wire::call_id("cuSurfObjectCreate"): return decode_texture(call, trace);
     default: return;

@@ -92,7 +92,7 @@ struct TraceOptions : record::LaunchQueries {
   bool shows_data() const { return stats || !values.empty(); }
   bool checks_data() const { return check_finite || check_infinities; }
   bool shows_pointer_data() const { return shows_data() && arguments != ArgumentDetail::kNone; }
-  bool reads_data() const { return shows_data() || checks_data(); }
+  bool scans() const { return checks_data() || check_bounds; }
 };
 
 }  // namespace kspy::collect

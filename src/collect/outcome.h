@@ -72,7 +72,7 @@ struct Outcome {
   Counts counts;
   LabelCounts recorded_by_label;
   std::string driver_failure;
-  Coverage scanned;
+  Coverage scanned, guarded;
   std::vector<record::Finding> findings;  // They have views of the ProcessInfo.
   bool has_operators = false;
   std::set<std::string> range_names;

@@ -525,6 +525,7 @@ void ProcessTrace::write_coverage(bool is_last) {
   if (state_.options.sync) write(synced_, check::kSyncOption);
   if (state_.options.check_finite) write(state_.observer->scanned(), check::kFiniteOption);
   if (state_.options.check_infinities) write(state_.observer->scanned(), check::kInfinityOption);
+  if (state_.options.check_bounds) write(state_.observer->guarded(), check::kBoundsOption);
 }
 
 void ProcessTrace::dump(std::string_view why_untimed) {
@@ -550,6 +551,7 @@ Outcome ProcessTrace::finish(std::optional<Ending> ending) {
           .recorded_by_label = state_.log.recorded_by_label(),
           .driver_failure = driver_failure_,
           .scanned = state_.observer->scanned(),
+          .guarded = state_.observer->guarded(),
           .findings = state_.log.findings(),
           .has_operators = state_.origins.has_seen_operators(),
           .range_names = state_.origins.range_names(),

@@ -42,6 +42,8 @@ class Observer {
   virtual void finish() {}
   // By --check-finite or --check-inf, so far.
   virtual Coverage scanned() const { return {}; }
+  // By --check-bounds.
+  virtual Coverage guarded() const { return {}; }
 };
 
 // What the collector knows of one process. ProcessTrace keeps it up to date, and shares it with its observer

@@ -51,9 +51,9 @@ class Clients {
     page_ = new (page) wire::CollectorPage{
         .tick_source = collect::best_tick_source(),
         .supervisor = job.supervisor,
-        .watches_launches = options.sync || options.reads_data() || options.hash,
+        .watches_launches = options.sync || options.shows_data() || options.scans() || options.hash,
         .watches_gemms = options.shows_data(),
-        .records_transfers = options.memory || options.hash || options.locate || options.checks_data(),
+        .records_transfers = options.memory || options.hash || options.locate || options.scans(),
         .takes_turns = options.hash,
         .records_stacks = options.stack,
         .records_operators = options.ops,
@@ -61,7 +61,8 @@ class Clients {
         .records_times = options.time,
         .records_waits = options.locate,
         .marks_progress = options.locate,
-        .scans_launches = options.checks_data(),
+        .scans_launches = options.scans(),
+        .marks_lanes = options.check_bounds,
         .instrumentation = options.instrumentation()};
     page_->come_alive();
   }

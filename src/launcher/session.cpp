@@ -20,7 +20,7 @@ constexpr std::int64_t kMidLaunchLimit = wire::kWaitLimit + 5 * kSecond;
 constexpr std::int64_t kDozeAfter = kSecond;
 constexpr std::int64_t kLookForDeathEvery = 200 * kMillisecond;
 
-// Under --check-finite the next launch will soon wait for its answer, and waking up takes longer than that.
+// With scans the next launch will soon wait for its answer, and waking up takes longer than that.
 constexpr std::int64_t kSpinFor = kMillisecond / 2;
 
 // Reading right behind the writers would pull each cache line away from them while they use it.
@@ -185,7 +185,7 @@ void Session::sleep(std::int64_t idle_ns) {
     trace_->rest();
     malloc_trim(0);
   }
-  if (has_news_ || (options_.checks_data() && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
+  if (has_news_ || (options_.scans() && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
   is_dozing_ = idle_ns > kDozeAfter && !ring_.has_unread() && !trace_->locator().has_work();
   ring_.sleep(is_dozing_ ? 2 * kSecond : idle_ns < 100 * kMillisecond ? kMillisecond : 4 * kMillisecond);
   is_dozing_ = false;

@@ -4,6 +4,7 @@
 #include "base/ranges.h"
 #include "record/findings.h"
 #include "record/nonfinite.h"
+#include "record/overrun.h"
 #include "record/progress.h"
 #include "record/records.h"
 
@@ -224,8 +225,8 @@ bool for_each_type(Visit visit) {
     return (visit(static_cast<const Types*>(nullptr)) || ...);
   }.template operator()<Launch, Process, Driver, GraphNode, Pending, BlindSpot, Notice, Kernel, Stack, Pause,
                         Resume, Mark, Alloc, Free, FreeRefused, Copy, Memset, LayoutCheck, Unended, Waiting,
-                        Fault, Nonfinite, Finding, Coverage, Gap, End, Capture, Region, Contents, Step,
-                        Obstacle, CaptureEnd, CaptureCut>();
+                        Fault, Nonfinite, Overrun, Finding, Coverage, Gap, End, Capture, Region, Contents,
+                        Step, Obstacle, CaptureEnd, CaptureCut>();
 }
 
 }  // namespace kspy::record

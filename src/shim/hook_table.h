@@ -188,7 +188,7 @@
   X(cuMemHostRegister,                              4000, add_memory<kOnHost>, unsigned) \
   X(cuMemHostRegister_v2,                           6050, add_memory<kOnHost>, unsigned) \
   X(cuMemFree_v2,                                   3020, release) \
-  KSPY_TWINS(X, cuMemFreeAsync, ,                  11020, release, void*) \
+  KSPY_TWINS(X, cuMemFreeAsync, ,                  11020, release_async) \
   X(cuMemFreeHost,                                  2000, release) \
   X(cuMemHostUnregister,                            4000, release) \
   X(cuMemUnmap,                                    10020, unmap) \
@@ -210,6 +210,7 @@
   \
   KSPY_CALL(X, cuMemMap,           , 10020, kAlways,    CUdeviceptr, std::size_t, std::size_t, Word, Word) \
   KSPY_CALL(X, cuMulticastAddDevice, , 12010, kAlways,  Word, CUdevice) \
+  KSPY_CALL(X, cuIpcGetMemHandle,  ,  4010, kAlways,    void*, CUdeviceptr) \
   KSPY_CALL(X, cuTexObjectCreate,  ,  5000, kUnderHash, CUtexObject*, void*, void*, void*) \
   KSPY_CALL(X, cuSurfObjectCreate, ,  5000, kUnderHash, CUsurfObject*, void*) \
   \

@@ -64,6 +64,11 @@ class DeviceReader {
   // Looks in the function's module. A variable that is not found has no size.
   std::vector<ByteRange> find_variables(std::uint64_t function, std::span<const std::string> names);
 
+  // False if the GPU could not be told.
+  bool revoke(std::uint32_t scan_job) {
+    return channel_.command(request_++, {wire::Action::kRevoke, scan_job}, {}, {}) == 0;
+  }
+
   void conclude(wire::Action action, std::uint32_t scan_job = wire::kNoScanJob) {
     channel_.order(request_, {.action = action, .scan_job = scan_job});
   }

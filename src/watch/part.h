@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "watch/device_reader.h"
+#include "watch/scans.h"
 
 namespace kspy::watch {
 
@@ -34,12 +35,22 @@ struct WatchedGemm {
   std::optional<decode::Array> c;  // As it was before the call.
 };
 
+// The scans around one call, which the parts share.
+struct CallScans : ScanRequest {
+  CallScans(const WatchedCall& call, bool has_queue);
+
+  std::vector<std::size_t> step_by_launch;
+  std::string_view why_impossible;  // Empty if the call can be scanned.
+};
+
 class Part {
  public:
   virtual ~Part() = default;
 
-  // At the start of a call that has a selected launch. Returns the wire::Order::scan_job.
-  virtual std::uint32_t plan_scans(WatchedCall& /*call*/) { return wire::kNoScanJob; }
+  // At the start of a call that has a selected launch.
+  virtual void plan_scans(WatchedCall& /*call*/, CallScans& /*scans*/) {}
+  // Follows at once. The job is null if there was nothing to scan, or no room.
+  virtual void take_job(const std::shared_ptr<const ScanQueue::Job>& /*job*/) {}
   // The thread has its answer, so work that is done now does not hold it up.
   virtual void catch_up() {}
 
@@ -70,11 +81,23 @@ class Part {
   virtual bool is_holding() const { return false; }
   virtual void finish() {}
   virtual void add_scanned(collect::Coverage& /*total*/) const {}
+  virtual void add_guarded(collect::Coverage& /*total*/) const {}
 };
 
 std::unique_ptr<Part> make_hashes(TraceState& trace);
 std::unique_ptr<Part> make_pointer_values(const TraceState& trace);
-std::unique_ptr<Part> make_finite_check(TraceState& trace);
+// `scans` is null if the process has no pinned area.
+std::unique_ptr<Part> make_finite_check(TraceState& trace, ScanQueue* scans);
+std::unique_ptr<Part> make_bounds_check(TraceState& trace, ScanQueue* scans);
+
+constexpr std::string_view kNoRoomForScans = "there was no room for its scans";
+
+// For a launch that got no scans.
+std::string why_unwatched(const Launch& launch);
+// Counts the launch as checked if there is no reason.
+void count_launch(collect::Coverage& coverage, const Launch& launch, std::string_view reason);
+// What a finding says of the launch.
+record::Named name_of(TraceState& trace, const Launch& launch);
 
 // A collective's partner on another GPU may be launched by this very thread, once this call returns.
 inline bool is_collective(const Launch& launch) {

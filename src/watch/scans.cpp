@@ -1,6 +1,7 @@
 #include "watch/scans.h"
 
 #include <bit>
+#include <numeric>
 
 #include "base/system.h"
 #include "log/headway.h"
@@ -103,28 +104,6 @@ void add_filter(wire::ScanRegion& region) {
       std::bit_ceil(elements * wire::kFilterClasses), kLeastFilterBits, kMostFilterBits));
 }
 
-std::optional<std::uint32_t> ScanQueue::Arena::find(std::uint32_t bytes, std::uint32_t holds) const {
-  if (bytes > free_ || (holds > 0 && holds + bytes > free_ - bytes)) return std::nullopt;
-  for (std::uint32_t start : {next_, 0U}) {
-    for (auto taken = end_by_start_.lower_bound(start);
-         taken != end_by_start_.end() && taken->first < start + bytes; ++taken)
-      start = taken->second;
-    if (bytes <= size_ - start) return start;
-  }
-  return std::nullopt;
-}
-
-void ScanQueue::Arena::take(std::uint32_t start, std::uint32_t bytes) {
-  next_ = end_by_start_[start] = start + bytes;
-  free_ -= bytes;
-}
-
-void ScanQueue::Arena::release(std::uint32_t start) {
-  free_ += end_by_start_.extract(start).mapped() - start;
-  // The start is still in the processor's cache.
-  if (end_by_start_.empty()) next_ = 0;
-}
-
 bool ScanQueue::is_stuck(const LaneId& id) const {
   const auto lane = lanes_.find(id);
   return lane != lanes_.end() && now_ns() - lane->second.moved_ns > wire::kWaitLimit;
@@ -153,18 +132,25 @@ bool ScanQueue::await_room(Job& job) {
   }
 }
 
-wire::ScanRegion* ScanQueue::regions_of(const Job& job) const {
-  return reinterpret_cast<wire::ScanRegion*>(area_.scans.data() + job.offset +
-                                             wire::ScanJob::regions_offset(job.header.steps));
+wire::ScanJob& ScanQueue::header_of(const Job& job) const {
+  return *reinterpret_cast<wire::ScanJob*>(&area_.scans[job.offset]);
 }
 
-std::shared_ptr<const ScanQueue::Job> ScanQueue::submit(
-    const wire::Call& call, std::span<const std::span<const wire::ScanRegion>> steps) {
-  const auto regions = steps | std::views::join;
-  const auto count = static_cast<std::uint64_t>(std::ranges::distance(regions));
-  const auto step_count = static_cast<std::uint32_t>(steps.size());
-  const std::uint64_t bytes = wire::ScanJob::regions_offset(step_count) + count * sizeof(wire::ScanRegion);
-  if (bytes > sizeof area_.scans) return nullptr;
+std::span<wire::ScanRegion> ScanQueue::regions_of(const Job& job) const {
+  const std::uint32_t start = wire::ScanJob::regions_offset(job.header.steps);
+  return {reinterpret_cast<wire::ScanRegion*>(area_.scans.data() + job.offset + start),
+          (job.header.bytes - start) / sizeof(wire::ScanRegion)};
+}
+
+std::shared_ptr<const ScanQueue::Job> ScanQueue::submit(const wire::Call& call, const ScanRequest& request) {
+  auto regions = request.pieces | std::views::transform(&ScanRequest::Piece::regions) | std::views::join;
+  const auto step_count = static_cast<std::uint32_t>(request.steps);
+  std::uint64_t bytes = wire::ScanJob::regions_offset(step_count), copied_bytes = 0;
+  for (const wire::ScanRegion& region : regions) {
+    bytes += sizeof region;
+    copied_bytes += region.copied_bytes();
+  }
+  if (bytes > sizeof area_.scans || bytes + copied_bytes > wire::kScanMemoryBytes) return nullptr;
   std::uint32_t most_bits = 2 * kMostFilterBits;
   std::uint64_t filter_bytes = 0;
   do {
@@ -173,43 +159,50 @@ std::shared_ptr<const ScanQueue::Job> ScanQueue::submit(
     for (const wire::ScanRegion& region : regions) filter_bytes += filter_bits_within(region, most_bits) / 8;
   } while (filter_bytes > kMostFilterBytes);
 
-  const auto job =
-      std::make_shared<Job>(Job{.lane = {call.stream, call.tid},
-                                .header = {.state = wire::ScanState::kPlanned,
-                                           .steps = step_count,
-                                           .bytes = static_cast<std::uint32_t>(bytes),
-                                           .filter_bytes = static_cast<std::uint32_t>(filter_bytes)}});
+  const auto job = std::make_shared<Job>(
+      Job{.lane = {call.stream, call.tid},
+          .header = {.state = wire::ScanState::kPlanned,
+                     .steps = step_count,
+                     .bytes = static_cast<std::uint32_t>(bytes),
+                     .filter_bytes = static_cast<std::uint32_t>(filter_bytes + copied_bytes)}});
   if (!reserve(*job) && !await_room(*job)) return nullptr;
   Lane& lane = lanes_[job->lane];
   if (lane.jobs.empty()) lane.moved_ns = now_ns();
   lane.jobs.push_back(job);
   lane.pinned_bytes += job->header.bytes;
   lane.device_bytes += device_bytes_of(job->header);
+  write(*job, request, most_bits);
+  return job;
+}
 
-  auto* firsts =
-      reinterpret_cast<std::uint32_t*>(new (&area_.scans[job->offset]) wire::ScanJob(job->header) + 1);
-  std::uint32_t index = 0, filter_offset = job->header.bytes;
-  for (const std::span<const wire::ScanRegion> step : steps) {
-    *firsts++ = index;
-    for (const wire::ScanRegion& planned : step) {
-      wire::ScanRegion& region = regions_of(*job)[index++] = planned;
+void ScanQueue::write(Job& job, const ScanRequest& request, std::uint32_t most_bits) const {
+  std::vector<std::uint32_t> next(request.steps + 1);  // Each step's next region.
+  for (const auto& [step, regions] : request.pieces)
+    next[step + 1] += static_cast<std::uint32_t>(regions.size());
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::ranges::copy(next,
+                    reinterpret_cast<std::uint32_t*>(new (&header_of(job)) wire::ScanJob(job.header) + 1));
+  std::uint32_t filter_offset = job.header.bytes;
+  job.pieces.reserve(request.pieces.size());
+  for (const auto& [step, regions] : request.pieces) {
+    job.pieces.emplace_back(next[step], static_cast<std::uint32_t>(regions.size()));
+    for (const wire::ScanRegion& planned : regions) {
+      wire::ScanRegion& region = regions_of(job)[next[step]++] = planned;
       region.filter_bits = filter_bits_within(planned, most_bits);
-      region.filter_offset = std::exchange(filter_offset, filter_offset + region.filter_bits / 8);
+      region.filter_offset = filter_offset;
+      filter_offset += region.filter_bits / 8 + static_cast<std::uint32_t>(planned.copied_bytes());
     }
   }
-  *firsts = index;
-  return job;
 }
 
 // False if the job has not finished.
 bool ScanQueue::take_results(Job& job) const {
-  auto& header = *reinterpret_cast<wire::ScanJob*>(&area_.scans[job.offset]);
-  job.state = std::atomic_ref(header.state).load(std::memory_order_acquire);
+  job.state = std::atomic_ref(header_of(job).state).load(std::memory_order_acquire);
+  if (job.state == wire::ScanState::kDone && job.is_revoked) job.state = wire::ScanState::kNotScanned;
   if (job.state != wire::ScanState::kDone) return job.state != wire::ScanState::kPlanned;
-  const std::size_t count =
-      (job.header.bytes - wire::ScanJob::regions_offset(job.header.steps)) / sizeof(wire::ScanRegion);
-  job.results.reserve(count);
-  for (const wire::ScanRegion& region : std::span(regions_of(job), count))
+  job.has_branches = header_of(job).has_branches;
+  job.results.reserve(regions_of(job).size());
+  for (const wire::ScanRegion& region : regions_of(job))
     job.results.push_back({region.before, region.after, region.is_unreadable});
   return true;
 }
@@ -219,13 +212,46 @@ void ScanQueue::harvest() {
     for (; !lane.jobs.empty() && take_results(*lane.jobs.front()); lane.jobs.pop_front()) {
       const Job& job = *lane.jobs.front();
       pinned_.release(job.offset);
-      device_.release(job.header.device_offset);
+      if (!job.keeps_room) device_.release(job.header.device_offset);
       lane.pinned_bytes -= job.header.bytes;
       lane.device_bytes -= device_bytes_of(job.header);
       lane.moved_ns = now_ns();
     }
   }
   std::erase_if(lanes_, [](const auto& each) { return each.second.jobs.empty(); });
+  // The start is still in the processor's cache.
+  if (!lanes_.empty()) return;
+  pinned_.rewind();
+  device_.rewind();
+}
+
+void ScanQueue::note_free(ByteRange freed) {
+  // A guard can lie in the bytes by which an allocation was rounded up.
+  freed.size = round_up(freed.end(), wire::kAllocationGrain) - freed.address;
+  const auto is_freed = [&](const wire::ScanRegion& region) {
+    return region.address < freed.end() && region.last_byte() >= freed.address;
+  };
+  harvest();
+  for (const auto& [id, lane] : lanes_) {
+    for (const std::shared_ptr<Job>& job : lane.jobs)
+      job->is_in_way = job->is_in_way || std::ranges::any_of(regions_of(*job), is_freed);
+  }
+}
+
+std::vector<ScanQueue::Job*> ScanQueue::in_way_of_free(const LaneId& ordered) {
+  harvest();
+  std::vector<Job*> found;
+  for (const auto& [id, lane] : lanes_) {
+    for (const std::shared_ptr<Job>& job : lane.jobs) {
+      if (job->is_in_way && !job->is_revoked && id != ordered) found.push_back(job.get());
+    }
+  }
+  return found;
+}
+
+void ScanQueue::revoke(Job& job) {
+  job.is_revoked = true;
+  std::atomic_ref(header_of(job).is_revoked).store(1);
 }
 
 }  // namespace kspy::watch

@@ -6,6 +6,8 @@
 #include <map>
 #include <memory>
 
+#include "base/arena.h"
+#include "base/ranges.h"
 #include "watch/view.h"
 #include "wire/events.h"
 #include "wire/pinned.h"
@@ -42,6 +44,28 @@ std::optional<wire::ScanRegion> scan_region_of(std::uint64_t address, const View
 // Has the scan after the kernel tell new bad values from old ones.
 void add_filter(wire::ScanRegion& region);
 
+constexpr std::uint64_t round_up(std::uint64_t number, std::uint64_t unit) {
+  return (number + unit - 1) / unit * unit;
+}
+
+// What the parts want scanned around one call. A step is a kernel. The regions must last until the job is
+// submitted.
+struct ScanRequest {
+  struct Piece {
+    std::size_t step;
+    std::span<const wire::ScanRegion> regions;
+  };
+
+  std::size_t steps = 1;
+  std::vector<Piece> pieces;
+
+  // Returns the number for Job::results_of.
+  std::size_t add(std::size_t step, std::span<const wire::ScanRegion> regions) {
+    pieces.push_back({step, regions});
+    return pieces.size() - 1;
+  }
+};
+
 class ScanQueue {
  public:
   // A thread's jobs on one stream. They finish in order.
@@ -58,35 +82,41 @@ class ScanQueue {
     wire::ScanJob header{};
     wire::ScanState state = wire::ScanState::kPlanned;
     std::vector<Result> results;  // Once it is done, one for each region of each step.
+    std::vector<std::pair<std::uint32_t, std::uint32_t>> pieces;  // The first result of each, and how many.
+    bool has_branches = false;                                    // Once it is done, as in wire::ScanJob.
+    bool is_in_way = false;                                       // It is to read memory that is being freed.
+    bool is_revoked = false;
+    bool keeps_room =
+        false;  // The word that revokes it may yet be written, and must not land in a later job.
+
+    std::span<const Result> results_of(std::size_t piece) const {
+      return std::span(results).subspan(pieces[piece].first, pieces[piece].second);
+    }
+    // For a job that has come to another state than kDone.
+    std::string_view why_not_done() const {
+      return is_revoked ? "memory that it was to scan was freed before it ended"
+                        : "the process could not queue its scans";
+    }
   };
 
   explicit ScanQueue(wire::PinnedArea& area) : area_(area) {}
 
-  // Each step has the regions of one kernel. If there is no room, this waits for earlier jobs, but not for a
-  // stream that is stuck. Null if no room comes.
-  std::shared_ptr<const Job> submit(const wire::Call& call,
-                                    std::span<const std::span<const wire::ScanRegion>> steps);
+  // If there is no room, this waits for earlier jobs, but not for a stream that is stuck. Null if no room
+  // comes.
+  std::shared_ptr<const Job> submit(const wire::Call& call, const ScanRequest& request);
   // Takes in the jobs that have finished.
   void harvest();
   // The job's stream has finished nothing for wire::kWaitLimit.
   bool is_stuck(const Job& job) const { return is_stuck(job.lane); }
 
+  void note_free(ByteRange freed);
+  // The unfinished jobs that are to read freed memory, but for those of the lane in which the free is
+  // ordered.
+  std::vector<Job*> in_way_of_free(const LaneId& ordered);
+  // The job's results will not count. The process must still tell the GPU.
+  void revoke(Job& job);
+
  private:
-  // Gives out pieces in rotation.
-  class Arena {
-   public:
-    explicit Arena(std::uint32_t size) : size_(size), free_(size) {}
-
-    // A taker that `holds` some must leave as much free as it has, so that there is room for others.
-    std::optional<std::uint32_t> find(std::uint32_t bytes, std::uint32_t holds) const;
-    void take(std::uint32_t start, std::uint32_t bytes);
-    void release(std::uint32_t start);
-
-   private:
-    std::uint32_t size_, free_, next_ = 0;
-    std::map<std::uint32_t, std::uint32_t> end_by_start_;
-  };
-
   struct Lane {
     std::deque<std::shared_ptr<Job>> jobs;
     std::uint32_t pinned_bytes = 0, device_bytes = 0;
@@ -96,8 +126,10 @@ class ScanQueue {
   bool is_stuck(const LaneId& id) const;
   bool reserve(Job& job);
   bool await_room(Job& job);
+  void write(Job& job, const ScanRequest& request, std::uint32_t most_bits) const;
   bool take_results(Job& job) const;
-  wire::ScanRegion* regions_of(const Job& job) const;
+  wire::ScanJob& header_of(const Job& job) const;
+  std::span<wire::ScanRegion> regions_of(const Job& job) const;
 
   wire::PinnedArea& area_;
   Arena pinned_{sizeof area_.scans}, device_{wire::kScanMemoryBytes};

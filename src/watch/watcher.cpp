@@ -68,7 +68,9 @@ class Watcher final : public collect::Observer {
     if (options_.hash) parts_.push_back(make_hashes(trace));
     if (options_.shows_pointer_data()) parts_.push_back(make_pointer_values(trace));
     if (options_.shows_data()) parts_.push_back(std::make_unique<OperandValues>(trace));
-    if (options_.checks_data()) parts_.push_back(make_finite_check(trace));
+    if (wire::PinnedArea* area = trace.channel.pinned()) scans_ = std::make_unique<ScanQueue>(*area);
+    if (options_.checks_data()) parts_.push_back(make_finite_check(trace, scans_.get()));
+    if (options_.check_bounds) parts_.push_back(make_bounds_check(trace, scans_.get()));
   }
 
   void watch_launch(const wire::WatchEvent& event, std::span<Launch> launches) override {
@@ -96,7 +98,9 @@ class Watcher final : public collect::Observer {
     call.device.conclude(next_after(event));
   }
 
-  void watch_transfer(const wire::WatchEvent& event) override { watch_launch(event, {}); }
+  void watch_transfer(const wire::WatchEvent& event) override {
+    event.moment == Moment::kFree ? answer_free(event) : watch_launch(event, {});
+  }
 
   void watch_gemm(const wire::WatchEvent& event, const std::shared_ptr<Gemm>& gemm) override {
     DeviceReader device(trace_.channel, event.request);
@@ -126,7 +130,13 @@ class Watcher final : public collect::Observer {
     return !gemms_.empty() || std::ranges::any_of(parts_, &Part::is_holding);
   }
 
-  void on_memory(const wire::MemoryEvent& event) override { tell(&Part::on_memory, event); }
+  void on_memory(const wire::MemoryEvent& event) override {
+    for (const Buffer& buffer : trace_.buffers.changed()) {
+      if (scans_ && buffer.is_freed && !buffer.is_tensor) scans_->note_free(buffer.range());
+    }
+    tell(&Part::on_memory, event);
+  }
+
   void on_transfer(const BoundTransfer& transfer, const wire::Call& call, bool is_in_graph) override {
     tell(&Part::on_transfer, transfer, call, is_in_graph);
   }
@@ -145,12 +155,18 @@ class Watcher final : public collect::Observer {
 
   collect::Coverage scanned() const override {
     collect::Coverage total;
-    for (const std::unique_ptr<Part>& part : parts_) part->add_scanned(total);
+    tell(&Part::add_scanned, total);
+    return total;
+  }
+
+  collect::Coverage guarded() const override {
+    collect::Coverage total;
+    tell(&Part::add_guarded, total);
     return total;
   }
 
  private:
-  void tell(auto hook, auto&&... arguments) {
+  void tell(auto hook, auto&&... arguments) const {
     for (const std::unique_ptr<Part>& part : parts_) std::invoke(hook, *part, arguments...);
   }
 
@@ -170,13 +186,34 @@ class Watcher final : public collect::Observer {
     tell(&Part::miss, call, reason);
   }
 
+  void answer_free(const wire::WatchEvent& event) {
+    DeviceReader device(trace_.channel, event.request);
+    const auto jobs =
+        scans_ ? scans_->in_way_of_free({event.stream, event.tid}) : std::vector<ScanQueue::Job*>();
+    if (event.status == 0) return device.conclude(jobs.empty() ? Action::kProceed : Action::kWait);
+    for (ScanQueue::Job* job : jobs) scans_->revoke(*job);
+    for (ScanQueue::Job* job : jobs) {
+      job->keeps_room = !device.revoke(job->offset);
+      if (job->keeps_room) break;
+    }
+    device.conclude(Action::kProceed);
+  }
+
+  // Returns the wire::Order::scan_job.
+  std::uint32_t plan_scans(WatchedCall& call) {
+    CallScans scans(call, scans_ != nullptr);
+    tell(&Part::plan_scans, call, scans);
+    const std::shared_ptr<const ScanQueue::Job> job =
+        scans.pieces.empty() ? nullptr : scans_->submit(call.launches.front().event.call, scans);
+    tell(&Part::take_job, job);
+    return job ? job->offset : wire::kNoScanJob;
+  }
+
   void answer_begin(WatchedCall& call) {
     const Action action = begin(call);
-    std::uint32_t scan_job = wire::kNoScanJob;
-    if (has_selected(call.launches) && !call.launches.front().is_graph_capture() && has_log()) {
-      for (const std::unique_ptr<Part>& part : parts_) scan_job = std::min(scan_job, part->plan_scans(call));
-    }
-    call.device.conclude(action, scan_job);
+    const bool is_scanned = options_.scans() && has_selected(call.launches) &&
+                            !call.launches.front().is_graph_capture() && has_log();
+    call.device.conclude(action, is_scanned ? plan_scans(call) : wire::kNoScanJob);
     tell(&Part::catch_up);
     trace_.log.release_ready();
   }
@@ -195,7 +232,7 @@ class Watcher final : public collect::Observer {
       const bool is_never_selected = trace_.filter.is_over() || !first.kernel->is_selected;
       return is_never_selected || is_left_to_gemm ? Action::kNeverAsk : Action::kProceed;
     }
-    if (!options_.sync && !options_.hash && !options_.shows_data() && options_.checks_data())
+    if (!options_.sync && !options_.hash && !options_.shows_data() && options_.scans())
       return Action::kProceed;
     if (has_collective) {
       miss(call, "waiting for a collective could hang it");
@@ -260,6 +297,7 @@ class Watcher final : public collect::Observer {
 
   TraceState& trace_;
   const collect::TraceOptions& options_;
+  std::unique_ptr<ScanQueue> scans_;  // Null if the process has no pinned area.
   std::vector<std::unique_ptr<Part>> parts_;
   std::unordered_map<std::uint32_t, WatchedGemm> gemms_;  // By thread.
   std::string fault_;                                     // Why data is missing after the first.

@@ -6,7 +6,8 @@
 
 namespace kspy::watch {
 
-// Has the trace carry out --sync, --values, --stats, --check-finite, --hash, --capture and `kspy debug`.
+// Has the trace carry out --sync, --values, --stats, --check-finite, --check-bounds, --hash, --capture and
+// `kspy debug`.
 void attach(collect::ProcessTrace& trace);
 
 }  // namespace kspy::watch

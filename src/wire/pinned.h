@@ -41,6 +41,10 @@ struct PinnedArea {
   };
   std::array<NodeMarks, kMaxProbedKernels> node_marks;
 
+  // Under --check-bounds, the Call::ticks of the latest launch or copy that has ended, for each thread and
+  // stream.
+  std::array<std::atomic<std::uint64_t>, std::size_t{1} << 14> lane_marks;
+
   std::atomic<std::uint32_t> questions;  // Futex: wakes the thread of shim/probes/faults.h.
 
   // The collector shares it out among ScanJobs.
@@ -53,6 +57,10 @@ struct PinnedArea {
 
   std::atomic<std::uint64_t>& mark_at(std::uint64_t position) {
     return launch_marks[position / 64 % launch_marks.size()];
+  }
+
+  std::atomic<std::uint64_t>& lane_mark(std::uint64_t stream, std::uint32_t tid) {
+    return lane_marks[(stream * 1021 + tid) % lane_marks.size()];
   }
 };
 

@@ -147,6 +147,7 @@ struct CollectorPage {
   bool records_waits;
   bool marks_progress;
   bool scans_launches;
+  bool marks_lanes;
   Instrumentation instrumentation;
 
   bool probes_gpu() const { return marks_progress || scans_launches; }

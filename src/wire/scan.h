@@ -1,4 +1,4 @@
-// A scan: the GPU counts the NaNs and infinities of some memory, just before and after a kernel. The
+// A scan: the GPU counts the NaNs or the changed bytes of some memory, just before and after a kernel. The
 // collector writes a ScanJob into the pinned area, and the GPU fills in its tallies. nvcc compiles this file
 // too.
 #pragma once
@@ -32,35 +32,44 @@ struct Tally {
     kNewNans,
     kNewInfinities,
     kReplacedNans,  // They are of another class than the NaN that may have been there.
-    kSums
+    kSums,
+    kChangedBytes = kNans,
   };
   // A least value is kept as its complement. A place is a byte offset from the region's address.
   enum Maximum : std::uint8_t {
-    kGreatest,  // These two are finite, and are kept as order_of() gives them.
+    kGreatest,  // These two are finite, and are kept in the form that bits_of_order() undoes.
     kLeast,
     kFirstNan,
     kFirstInfinity,
     kFirstNewNan,  // Or replaced one.
     kFirstNewInfinity,
     kEndOfBad,  // The place behind the last NaN or infinity.
-    kMaxima
+    kMaxima,
+    kFirstChange = kFirstNan,
+    kEndOfChanges = kEndOfBad,
   };
 
   std::array<std::uint64_t, kSums> sums;
   std::array<std::uint64_t, kMaxima> maxima;
 };
 
-// Sorts the floats of any one format as unsigned numbers. `bits` has the float at its top.
-constexpr std::uint64_t order_of(std::uint64_t bits) {
-  constexpr std::uint64_t kSign = std::uint64_t{1} << 63;
-  return (bits & kSign) != 0 ? ~bits : bits | kSign;
-}
-
-// A float's bits, at the top. Those below them mean nothing.
+// An order sorts floats as unsigned numbers. This gives the float's bits, at the top. Those below them mean
+// nothing.
 constexpr std::uint64_t bits_of_order(std::uint64_t order) {
   constexpr std::uint64_t kSign = std::uint64_t{1} << 63;
   return (order & kSign) != 0 ? order ^ kSign : ~order;
 }
+
+enum class ScanKind : std::uint8_t {
+  kFloats,
+  // One row, which the scan before copies to `filter_offset`, and the scan after compares with that copy.
+  kGuard,
+  // One row of 64-bit words. kGreatest and kLeast are of those from `least_bad` on and below `least_nan`.
+  kPointers,
+};
+
+// No allocator packs its blocks closer than this, and no page is smaller.
+constexpr std::uint64_t kAllocationGrain = 512;
 
 // Rows of floats. Places are in bytes, and must be multiples of `width`.
 struct alignas(kScanAlignment) ScanRegion {
@@ -82,6 +91,7 @@ struct alignas(kScanAlignment) ScanRegion {
   // some share one.
   std::uint32_t filter_offset;  // From the job.
   std::uint32_t filter_bits;    // A power of 2, or 0 for no filter.
+  ScanKind kind;
 
   Tally before;
   Tally after;
@@ -90,6 +100,12 @@ struct alignas(kScanAlignment) ScanRegion {
     std::uint64_t last = address + row_bytes - 1;
     for (std::size_t axis = 0; axis < kScanAxes; ++axis) last += (sizes[axis] - 1) * strides[axis];
     return last;
+  }
+
+  constexpr std::uint64_t copied_bytes() const {
+    return kind == ScanKind::kGuard
+               ? (last_byte() / kScanAlignment + 1 - address / kScanAlignment) * kScanAlignment
+               : 0;
   }
 };
 
@@ -107,6 +123,13 @@ struct alignas(kScanAlignment) ScanJob {
   std::uint32_t bytes;          // With the regions.
   std::uint32_t filter_bytes;   // A multiple of kScanAlignment.
   std::uint32_t device_offset;  // In the scans' memory on the GPU. Likewise.
+
+  // The process sets these two before it queues the scans.
+  bool has_branches;     // Nodes of the graph can run side by side.
+  std::uint64_t probes;  // Its ProbeContext.
+
+  // Not 0 once memory that the job was to read is being freed. No scan begins after that.
+  std::uint64_t is_revoked;
 
   static constexpr std::uint32_t regions_offset(std::uint32_t steps) {
     const std::uint32_t end = sizeof(ScanJob) + (steps + 1) * sizeof(std::uint32_t);

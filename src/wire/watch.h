@@ -4,6 +4,10 @@
 //   kBegin -> kWait -> (the thread waits for the stream) -> kReadyBefore -> reads, kFollow
 //   (the real call)
 //   kEnd   -> kWait -> (the thread waits for the stream) -> kReadyAfter  -> reads, kProceed
+//
+// A free asks whether scans are in its way, until the answer is no longer kWait:
+//
+//   kFree  -> kWait -> kFree -> ... -> kRevoke for each, if the thread's patience is over -> kProceed
 #pragma once
 
 #include "base/ranges.h"
@@ -25,7 +29,7 @@ constexpr std::int32_t kWaitTimedOut = -1;
 constexpr std::int32_t kStreamIsCapturing = -2;
 constexpr std::int32_t kNoTurn = -3;  // At kBegin: another thread's watched call has not returned.
 
-enum class Moment : std::uint8_t { kBegin, kReadyBefore, kEnd, kReadyAfter };
+enum class Moment : std::uint8_t { kBegin, kReadyBefore, kEnd, kReadyAfter, kFree };
 
 struct WatchEvent {
   std::uint64_t position;
@@ -33,6 +37,7 @@ struct WatchEvent {
   std::uint32_t tid;
   std::int32_t status;  // Of the wait, or at kEnd of the call.
   Moment moment;
+  std::uint64_t stream = kUnknownStream;  // Of a free that is ordered in one.
 };
 
 enum class Action : std::uint8_t {
@@ -47,6 +52,7 @@ enum class Action : std::uint8_t {
   // FunctionAttributes, and a ByteRange for each variable.
   kInspect,
   kLocate,        // The answer is the Location of `address`.
+  kRevoke,        // Tells the GPU that the ScanJob at offset `address` is revoked. It has no answer.
   kStopDebugger,  // And then wait. The Order is followed by the kernel's symbol, with its NUL.
 };
 

@@ -6,6 +6,7 @@ kspy records arguments and writes JSON to a file. CUPTI records none, and throws
 import argparse
 import contextlib
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -26,6 +27,7 @@ print((time.perf_counter() - start) * 1e3)
 """
 FREE_MEMORY = "import torch; torch.ones(1, device='cuda').log().item(); print(torch.cuda.mem_get_info()[0])"
 BLOCKING = "CUDA_LAUNCH_BLOCKING=1"
+SANITIZER = "compute-sanitizer"
 
 
 def ask(process: Popen[str], steps: int) -> float:
@@ -105,7 +107,9 @@ class Bench:
             report(name, f"{expected:,.0f}", f"{total:,.0f}", f"{100 * (total / expected - 1):+.1f}")
 
     def way(self, name: str, copy: int = 0) -> Command:
-        """What goes before a command: kspy with an option, a variable, or nothing."""
+        """What goes before a command: kspy with an option, the sanitizer, a variable, or nothing."""
+        if name == SANITIZER:
+            return [SANITIZER, "--tool=memcheck", "--log-file", self.log.with_name("memcheck.txt")]
         if not name.startswith("--"):
             return ["env", name] if "=" in name else []
         return [*self.kspy[:-1], self.log.with_name(f"{name}{copy}.jsonl"), name]
@@ -143,6 +147,10 @@ class Bench:
         self.steps("llama", [*ways, "DETECT_ANOMALY=1"], copies=1)
         self.steps("llama-graph", ways, copies=1)
 
+    def bounds(self) -> None:
+        self.steps("llama", ["--check-bounds", *([SANITIZER] if shutil.which(SANITIZER) else [])], copies=1)
+        self.steps("llama-graph", ["--check-bounds"], copies=1)
+
     def gpu_memory(self) -> None:
         report("MB of the GPU", "taken")
         free = {
@@ -166,6 +174,7 @@ def main() -> None:
         "times",
         "options",
         "checks",
+        "bounds",
         "gpu_memory",
         "startup",
     ]

@@ -53,6 +53,9 @@ def main() -> None:
         nans: Command = [WORKLOADS / "torch_nans.py", "bugs"]
         show("NaNs, anomaly mode", [sys.executable, "-c", WITH_ANOMALY_MODE, *nans])
         show("NaNs, kspy", [*kspy, "--check-finite", sys.executable, *nans])
+        strays: Command = [sys.executable, WORKLOADS / "torch_strays.py", "bugs"]
+        show("stray writes, compute-sanitizer", [*sanitizer, *strays])
+        show("stray writes, kspy", [*kspy, "--check-bounds", *strays])
 
 
 if __name__ == "__main__":

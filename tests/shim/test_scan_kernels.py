@@ -18,7 +18,7 @@ kernel = make("cuModuleGetFunction", module, b"kspy_scan")
 # Width, and the least magnitudes that are not finite and that are NaN.
 FORMATS = [(1, 0x7F, 0x7F), (1, 0x7C, 0x7D), (2, 0x7C00, 0x7C01), (2, 0x7F80, 0x7F81)]
 FORMATS += [(4, 0x7F800000, 0x7F800001), (8, 0x7FF << 52, (0x7FF << 52) + 1)]
-REGION, FILTER, ALL = 48, 512, 2**64 - 1
+REGION, FILTER, ALL = 64, 512, 2**64 - 1
 memory, job = allocate(1 << 22), allocate(1 << 20)
 random = numpy.random.default_rng(7)
 
@@ -67,7 +67,7 @@ for case in range(120):
     places = lead + sum(numpy.ix_(*(numpy.arange(size) * stride for size, stride in axes))).ravel()
     before, after = (fill(*form, lead + extent + 16) for _ in range(2))
     if case % 7 == 0: after[places] = before[places]
-    header = struct.pack("8I4I", 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0)
+    header = struct.pack("2I40x4I", 0, 1, 0, 1, 0, 0)
     region = struct.pack("6Q4I2Q4B2I", memory.value + lead * width, row * width,
         *(each * width for each in strides), *sizes,
         least_bad << 64 - 8 * width, least_nan << 64 - 8 * width, width, 1, 1, 0, FILTER, 1 << 21)

@@ -28,6 +28,7 @@ NEEDS = WORKLOADS | {
     "torch_mlp.py": "torch",
     "torch_nans.py": "triton",
     "torch_pairs.py": "triton",
+    "torch_strays.py": "triton",
     "tvm_mlp.py": "tvm",
 }
 

@@ -183,6 +183,25 @@ std::vector<SeenTensor> TensorTable::read_outputs(wire::Bytes bytes, const wire:
   return std::move(reader.tensors);
 }
 
+// PyTorch reports a block's size as the allocator rounded it. The first tensor there tells what was asked
+// for.
+void TensorTable::note_made(std::span<const SeenTensor> outputs) const {
+  for (const SeenTensor& output : options_.check_bounds ? outputs : std::span<const SeenTensor>()) {
+    const Buffer* buffer = buffers_.find(output.range.address);
+    if (buffer != nullptr && buffer->is_tensor && last_seen(buffer->address, *buffer) == nullptr &&
+        last_seen(output.range.address, *buffer) == nullptr)
+      buffer->made_bytes = std::max(buffer->made_bytes, output.range.end() - buffer->address);
+  }
+}
+
+std::optional<SeenTensor> TensorTable::tensor_at(std::uint64_t address, const Buffer& buffer) const {
+  const SeenTensor* seen = last_seen(address, buffer);
+  if (seen == nullptr) return std::nullopt;
+  SeenTensor named = *seen;
+  if (const Name* name = name_at(seen->range, buffer.id)) named.tensor.name = name->text;
+  return named;
+}
+
 void TensorTable::remember(std::span<const SeenTensor> tensors) {
   if (remembered_.size() > kMaxRemembered) remembered_ = {};
   for (const SeenTensor& each : tensors) {
@@ -278,6 +297,7 @@ void TensorTable::enter(wire::Bytes bytes) {
 void TensorTable::leave(wire::Bytes bytes) {
   const auto event = wire::take<wire::OutputsEvent>(bytes).value();
   std::vector<SeenTensor> outputs = read_outputs(bytes, event);
+  note_made(outputs);
   remember(outputs);
   const auto thread = threads_.find(event.tid);
   if (thread == threads_.end() || event.depth == 0 || thread->second.calls.size() < event.depth) return;

@@ -28,6 +28,9 @@ class TensorTable {
   // `is_retold` if the driver's hook tells a launch that the runtime's has told.
   void recall(Launch& launch, bool is_retold);
 
+  // The tensor that was last seen at that address of the buffer, with its name if it has one.
+  std::optional<SeenTensor> tensor_at(std::uint64_t address, const Buffer& buffer) const;
+
   // Names the first tensor that kspy could not read, by its operator or as a weight. Empty if there is none.
   const std::string& first_unreadable() const { return first_unreadable_; }
 
@@ -53,6 +56,7 @@ class TensorTable {
   std::vector<SeenTensor> read_inputs(wire::Bytes bytes, Thread& thread);
   void note_unreadable(const Operator* op, std::size_t depth);
   std::vector<SeenTensor> read_outputs(wire::Bytes bytes, const wire::OutputsEvent& event);
+  void note_made(std::span<const SeenTensor> outputs) const;
   void remember(std::span<const SeenTensor> tensors);
   const SeenTensor* last_seen(std::uint64_t address, const Buffer& buffer) const;
   bool may_be_workspace(std::uint64_t address, const Buffer& buffer) const;

@@ -1,6 +1,8 @@
 // Writes a launch's event: its shape, its parameters and its attributes.
 #include "shim/hooks/launches.h"
 
+#include "shim/probes/context.h"
+
 namespace kspy::shim {
 namespace {
 
@@ -197,7 +199,10 @@ CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstr
                            const Watched& watched, FunctionRef<CUresult> real) {
   const auto marked = [&] { return mark_around(ring, slot.position, stream, watched.graph, real); };
   const FunctionRef<CUresult> call = ring.collector().marks_progress ? FunctionRef<CUresult>(marked) : real;
-  return ring.collector().watches_launches ? watch(ring, slot.position, stream, watched, call) : call();
+  const CUresult result =
+      ring.collector().watches_launches ? watch(ring, slot.position, stream, watched, call) : call();
+  if (ring.collector().marks_lanes) mark_lane(ring, call_at(ring, slot.position), stream);
+  return result;
 }
 
 [[gnu::flatten, gnu::hot]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,

@@ -5,6 +5,7 @@
 #include "shim/loader/objects.h"
 #include "shim/origin/origin.h"
 #include "shim/state/driver.h"
+#include "shim/watch/watch.h"
 
 namespace kspy::shim {
 
@@ -46,10 +47,11 @@ inline void allocate_from_pool(Succeeded call, const std::uint64_t* address, std
 }
 
 // Reports before the real call. After it, another thread may already have been given the address.
-inline CUresult give_back(Real real, const wire::MemoryEvent& event) {
+inline CUresult give_back(Real real, const wire::MemoryEvent& event, std::optional<CUstream> stream = {}) {
   Turn turn(active_ring());
   report_memory(event);
   turn.end();
+  await_scans_of_freed(stream);
   const CUresult result = wait_in(real, Awaited::kFree, event.address, real);
   note_other_work();
   if (result != CUDA_SUCCESS) report_memory({event.address, event.size, wire::MemoryChange::kFreeRefused});
@@ -58,6 +60,10 @@ inline CUresult give_back(Real real, const wire::MemoryEvent& event) {
 
 inline CUresult release(Real real, std::uint64_t address) {
   return give_back(real, {address, 0, wire::MemoryChange::kFreed});
+}
+
+inline CUresult release_async(Real real, std::uint64_t address, CUstream stream) {
+  return give_back(real, {address, 0, wire::MemoryChange::kFreed}, explicit_stream(stream, real.null_means));
 }
 
 inline CUresult unmap(Real real, std::uint64_t address, std::size_t size) {

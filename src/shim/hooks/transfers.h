@@ -152,6 +152,7 @@ inline void report_transfer(wire::RingWriter& ring, const std::optional<wire::Tr
   if (call.capturing != 0) return;  // The transfer is reported with its graph.
   if (!transfer) return report_untraced_copies("CUDA arrays in a batch or with attributes");
   ring.send_small(wire::EventKind::kTransfer, wire::TransferEvent{call, *transfer});
+  if (ring.collector().marks_lanes && transfer->destination.is_host == 0) mark_lane(ring, call, stream);
 }
 
 // It takes an index below the count of transfers.

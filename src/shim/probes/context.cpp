@@ -59,15 +59,6 @@ CUresult pin(ProbeContext& made, std::size_t size) {
   return status != CUDA_SUCCESS ? status : driver().device_pointer(&made.area, alias, 0);
 }
 
-CUresult load_kernels(const char* ptx, std::initializer_list<std::pair<CUfunction*, const char*>> kernels) {
-  CUmodule module = nullptr;
-  CUresult status = driver().load_module(&module, ptx);
-  for (const auto& [function, name] : kernels) {
-    if (status == CUDA_SUCCESS) status = driver().module_function(function, module, name);
-  }
-  return status;
-}
-
 unsigned count_multiprocessors() {
   CUdevice device = 0;
   int count = 0;
@@ -92,7 +83,7 @@ bool prepare(const wire::RingWriter& ring, ProbeContext& made) {
   made.scan_memory = made.cells + kCellsBytes;
   made.scan_blocks = count_multiprocessors() * wire::kScanBlocksInSm;
   // On a stream of its own, because the legacy one would break another thread's graph capture.
-  CUstream stream = nullptr;
+  CUstream& stream = made.stream;
   steps.take("clear memory on the GPU", [&] {
     CUresult status = driver().create_stream(&stream, CU_STREAM_NON_BLOCKING);
     if (status == CUDA_SUCCESS) status = driver().fill(made.cells, 0, kCellsBytes, stream);
@@ -150,6 +141,15 @@ constinit thread_local std::array<StreamProbes, 4> probes_by_stream{};
 
 }  // namespace
 
+CUresult load_kernels(const char* ptx, std::initializer_list<std::pair<CUfunction*, const char*>> kernels) {
+  CUmodule module = nullptr;
+  CUresult status = driver().load_module(&module, ptx);
+  for (const auto& [function, name] : kernels) {
+    if (status == CUDA_SUCCESS) status = driver().module_function(function, module, name);
+  }
+  return status;
+}
+
 const ProbeContext* current_probe_context(const wire::RingWriter& ring) {
   const OwnWork own_work;
   CUcontext context = nullptr;
@@ -157,8 +157,7 @@ const ProbeContext* current_probe_context(const wire::RingWriter& ring) {
   return find_or_prepare(ring, context);
 }
 
-const ProbeContext* probe_context_of(const wire::RingWriter& ring, std::uint64_t position, CUstream stream) {
-  const wire::Call& call = call_at(ring, position);
+const ProbeContext* probe_context_of(const wire::RingWriter& ring, const wire::Call& call, CUstream stream) {
   if (call.capturing != 0 || call.stream == wire::kUnknownStream) return nullptr;
   StreamProbes& known = probes_by_stream[call.stream % probes_by_stream.size()];
   if (known.stream_id != call.stream) {
@@ -182,9 +181,9 @@ void report_probe_failure(std::string_view step, CUresult status) {
   if (wire::is_fault(status) || has_reported.exchange(true)) return;
   const char* name = "an error";
   driver().error_name(status, &name);
-  report_notice("probes",
-                "kspy could not " + std::string(step) + " (" + name +
-                    "), so launches go without the marks of --locate and the scans of --check-finite");
+  report_notice("probes", "kspy could not " + std::string(step) + " (" + name +
+                              "), so launches go without the marks of --locate and the scans of "
+                              "--check-finite and --check-bounds");
 }
 
 }  // namespace kspy::shim

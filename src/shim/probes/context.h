@@ -14,6 +14,7 @@ struct GraphCell {
 // All addresses are the GPU's.
 struct ProbeContext {
   CUcontext context = nullptr;
+  CUstream stream = nullptr;  // kspy's own, which nothing holds up.
   const wire::PinnedArea* host_area = nullptr;
   std::uint64_t area = 0;
   std::uint64_t cells = 0;  // One for each group of node marks.
@@ -32,8 +33,11 @@ struct ProbeContext {
 // These two prepare the context on first use, which can wait for the GPU. That is before the program's first
 // kernel there. Null, with a notice, if it cannot be prepared.
 const ProbeContext* current_probe_context(const wire::RingWriter& ring);
-// Also null if the stream of the launch at that position is capturing a graph, or is none.
-const ProbeContext* probe_context_of(const wire::RingWriter& ring, std::uint64_t position, CUstream stream);
+// Also null if the call's stream is capturing a graph, or is none.
+const ProbeContext* probe_context_of(const wire::RingWriter& ring, const wire::Call& call, CUstream stream);
+
+// Loads kspy's own code into the current context, and stores each named kernel.
+CUresult load_kernels(const char* ptx, std::initializer_list<std::pair<CUfunction*, const char*>> kernels);
 
 // Call when a context has ended, and has taken kspy's memory and kernels with it.
 void forget_probe_context(CUcontext context);

@@ -13,6 +13,7 @@ struct ProbedGraph {
   std::unordered_map<CUgraphNode, std::uint32_t> first_kernel_by_child = {};
   CUevent replayed = nullptr;
   bool is_being_replayed = false;
+  bool has_branches = false;
 };
 
 namespace {
@@ -67,6 +68,7 @@ class Probes : Scoped {
   }
 
   CUresult status() const { return status_; }
+  bool has_branches() const { return has_branches_; }
   const std::unordered_map<CUgraphNode, std::uint32_t>& first_kernel_by_child() const { return children_; }
 
   void blame_kernel(CUgraphNode& node) const {
@@ -112,6 +114,8 @@ class Probes : Scoped {
     std::unordered_map<CUgraphNode, CUgraphNode> last_probe_by_kernel;
     for (std::size_t index = 0; index < places.size() && status_ == CUDA_SUCCESS; ++index) {
       const Place& place = places[index];
+      if (index > 0 && std::ranges::count(place.dependencies, places[index - 1].node) == 0)
+        has_branches_ = true;
       Nodes before = place.dependencies;
       for (CUgraphNode& node : before) {
         if (const auto probe = last_probe_by_kernel.find(node); probe != last_probe_by_kernel.end())
@@ -180,6 +184,7 @@ class Probes : Scoped {
   std::uint32_t first_mark_;
   std::uint32_t next_kernel_;
   CUresult status_ = CUDA_SUCCESS;
+  bool has_branches_ = false;
   std::vector<Added> added_;
   std::unordered_map<CUgraphNode, std::uint32_t> children_;
 };
@@ -206,6 +211,7 @@ Probing try_with_probes(const ProbeContext& context, FunctionRef<CUresult> real,
   ProbedGraph& probed = probed_graphs.find_or_add(ColdSection(), *executable);
   driver().create_event(&probed.replayed, CU_EVENT_DISABLE_TIMING);
   probed.probes = &context;
+  probed.has_branches = probes.has_branches();
   probed.first_mark = made.first_mark = *first_mark;
   probed.first_kernel_by_child = probes.first_kernel_by_child();
   return Probing::kProbed;
@@ -261,6 +267,7 @@ ReplayOrder::ReplayOrder(CUgraphExec executable, const ProbeContext& probes, CUs
   ProbedGraph* graph = find_probed(executable);
   if (graph == nullptr || graph->probes != &probes) return;
   cell_ = probes.cell_of(graph->first_mark);
+  has_branches_ = graph->has_branches;
   // A replay that is both scanned and marked comes here twice.
   if (std::exchange(graph->is_being_replayed, true)) return;
   graph_ = graph;

@@ -35,11 +35,14 @@ class ReplayOrder : Scoped {
 
   // The address of the graph's GraphCell. 0 if `executable` is null, or has no probes in that context.
   std::uint64_t cell() const { return cell_; }
+  // Some of its nodes can run side by side.
+  bool has_branches() const { return has_branches_; }
 
  private:
   struct ProbedGraph* graph_ = nullptr;
   CUstream stream_;
   std::uint64_t cell_ = 0;
+  bool has_branches_ = false;
 };
 
 }  // namespace kspy::shim

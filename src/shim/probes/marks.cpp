@@ -24,9 +24,18 @@ void note_other_work() {
   if (latest_lane.load(std::memory_order_relaxed) != 0) latest_lane.store(0, std::memory_order_relaxed);
 }
 
+void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream stream) {
+  const ProbeContext* probes = probe_context_of(ring, call, stream);
+  if (probes == nullptr) return;
+  const OwnWork own_work;
+  const std::uint64_t mark = probes->address_of(&ring.pinned()->lane_mark(call.stream, call.tid));
+  const CUresult status = driver().write_value(stream, mark, call.ticks, CU_STREAM_WRITE_VALUE_DEFAULT);
+  if (status != CUDA_SUCCESS) report_probe_failure("mark a stream's progress", status);
+}
+
 CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
                      FunctionRef<CUresult> real) {
-  const ProbeContext* probes = probe_context_of(ring, position, stream);
+  const ProbeContext* probes = probe_context_of(ring, call_at(ring, position), stream);
   if (probes == nullptr ||
       !wire::is_free_mark(ring.pinned()->mark_at(position).load(std::memory_order_relaxed))) {
     note_other_work();

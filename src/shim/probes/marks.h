@@ -1,4 +1,4 @@
-// --locate: has the GPU write down how far each stream has come. See wire/pinned.h.
+// Has the GPU write down how far each stream has come. See wire/pinned.h.
 #pragma once
 
 #include "shim/state/driver.h"
@@ -8,6 +8,9 @@ namespace kspy::shim {
 // Makes the launch at that position of the ring, with its marks. `graph` is null unless it is a replay.
 CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
                      FunctionRef<CUresult> real);
+
+// --check-bounds: has the GPU tell when the call's work, which is on the stream by now, has ended.
+void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream stream);
 
 // Call when a stream has been given work that is no launch, such as a wait for an event or a copy. The next
 // launch may then stand still without having begun, so it gets a mark before it too.

@@ -1,9 +1,7 @@
 // Shares out the node marks of wire/pinned.h among executable graphs.
 #pragma once
 
-#include <map>
-#include <optional>
-
+#include "base/arena.h"
 #include "wire/pinned.h"
 
 namespace kspy::shim {
@@ -16,22 +14,15 @@ class NodeMarkGroups {
     // A graph with no kernel takes a group too, for its cell.
     const std::uint32_t size =
         (std::max(kernels, 1U) + wire::kKernelsInGroup - 1) / wire::kKernelsInGroup * wire::kKernelsInGroup;
-    for (std::uint32_t start : {next_, 0U}) {
-      for (auto taken = end_by_start_.lower_bound(start);
-           taken != end_by_start_.end() && taken->first < start + size; ++taken)
-        start = taken->second;
-      if (size > wire::kMaxProbedKernels - start) continue;
-      next_ = end_by_start_[start] = start + size;
-      return start;
-    }
-    return std::nullopt;
+    const std::optional<std::uint32_t> start = marks_.find(size);
+    if (start) marks_.take(*start, size);
+    return start;
   }
 
-  void release(std::uint32_t start) { end_by_start_.erase(start); }
+  void release(std::uint32_t start) { marks_.release(start); }
 
  private:
-  std::map<std::uint32_t, std::uint32_t> end_by_start_;
-  std::uint32_t next_ = 0;
+  Arena marks_{wire::kMaxProbedKernels};
 };
 
 }  // namespace kspy::shim

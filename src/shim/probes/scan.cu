@@ -76,6 +76,8 @@ extern "C" __global__ void __launch_bounds__(kspy::wire::kScanThreads, kspy::wir
     kspy_scan(ScanJob* job, ScanJob* const* cell, unsigned step, unsigned is_after) {
   if (cell != nullptr) job = *cell;
   if (job == nullptr || step >= job->steps) return;
+  // The flag can change at any time, and a block's threads must agree.
+  if (__syncthreads_or(job->is_revoked != 0 ? 1 : 0) != 0) return;
   const kspy::shim::Step regions(job, step);
   const std::uint64_t first_of_block = std::uint64_t{blockIdx.x} * blockDim.x;
   for (ScanRegion* region = regions.begin; region != regions.end; ++region) {

@@ -6,6 +6,17 @@
 namespace kspy::shim {
 namespace {
 
+bool may_read(const wire::ScanRegion& region) {
+  if (region.kind != wire::ScanKind::kGuard)
+    return is_readable(region.address) && is_readable(region.last_byte());
+  // The driver does not know the bytes by which it rounded an allocation up. The host may write managed
+  // memory at any time.
+  return std::ranges::all_of(std::array{region.address, region.last_byte()}, [](std::uint64_t byte) {
+    const std::uint64_t address = byte / wire::kAllocationGrain * wire::kAllocationGrain;
+    return is_readable(address) && !is_managed(address);
+  });
+}
+
 class Scans {
  public:
   Scans(const ProbeContext& probes, wire::ScanJob& job, CUstream stream, std::uint64_t cell)
@@ -49,7 +60,7 @@ class Scans {
   }
 
   void look_at(wire::ScanRegion& region) {
-    region.is_unreadable = !is_readable(region.address) || !is_readable(region.last_byte());
+    region.is_unreadable = !may_read(region);
     for (const bool is_after : {false, true}) {
       if (is_due(region, is_after)) raise_to(blocks_[is_after ? 1 : 0], blocks_for(Rows(region).chunks()));
     }
@@ -88,15 +99,26 @@ std::int32_t scan_around(const wire::RingWriter& ring, std::uint64_t position, s
     std::atomic_ref(job.state).store(wire::ScanState::kNotScanned);
     return real();
   };
-  const ProbeContext* probes = probe_context_of(ring, position, stream);
+  const ProbeContext* probes = probe_context_of(ring, call_at(ring, position), stream);
   if (probes == nullptr) return without_scans();
   const ReplayOrder replay(graph, *probes, stream);
   if (graph != nullptr && replay.cell() == 0) return without_scans();
+  job.has_branches = replay.has_branches();
+  std::atomic_ref(job.probes).store(number_of(probes));
   Scans scans(*probes, job, stream, replay.cell());
   if (scans.begin() != CUDA_SUCCESS) return without_scans();
   const std::int32_t result = real();
   scans.end();
   return result;
+}
+
+CUresult start_revoking(const wire::RingWriter& ring, std::uint64_t job_offset, CUstream& stream) {
+  auto& job = *reinterpret_cast<wire::ScanJob*>(&ring.pinned()->scans[job_offset]);
+  const auto* probes = reinterpret_cast<const ProbeContext*>(std::atomic_ref(job.probes).load());
+  if (probes == nullptr) return CUDA_SUCCESS;
+  const OwnWork own_work;
+  const std::uint64_t flag = probes->scan_memory + job.device_offset + offsetof(wire::ScanJob, is_revoked);
+  return driver().write_value(stream = probes->stream, flag, 1, CU_STREAM_WRITE_VALUE_DEFAULT);
 }
 
 }  // namespace kspy::shim

@@ -18,6 +18,15 @@ struct alignas(16) Chunk {
   std::array<std::uint64_t, 2> words;
 };
 
+KSPY_DEVICE Chunk load_chunk(std::uint64_t address) {
+#ifdef __CUDA_ARCH__
+  const ulonglong2 words = __ldg(reinterpret_cast<const ulonglong2*>(address));
+  return {{words.x, words.y}};
+#else
+  return *reinterpret_cast<const Chunk*>(address);
+#endif
+}
+
 // How a region is cut into chunks.
 struct Rows {
   std::uint64_t count = 1;
@@ -93,15 +102,6 @@ class Tallier {
   static constexpr Key kMaxKey = static_cast<Key>(~Bits{0} >> 1);
   static constexpr std::uint64_t kElement = ~std::uint64_t{0} >> (64 - 8 * Width);
 
-  KSPY_DEVICE static Chunk load(std::uint64_t address) {
-#ifdef __CUDA_ARCH__
-    const ulonglong2 words = __ldg(reinterpret_cast<const ulonglong2*>(address));
-    return {{words.x, words.y}};
-#else
-    return *reinterpret_cast<const Chunk*>(address);
-#endif
-  }
-
   KSPY_DEVICE static Key key_of(std::uint64_t element) {
     const auto bits = static_cast<Key>(static_cast<Bits>(element) << 8 * (sizeof(Key) - Width));
     return bits ^ (bits >> (8 * sizeof(Key) - 1) & kMaxKey);
@@ -121,7 +121,7 @@ class Tallier {
   template <unsigned Count>
   KSPY_DEVICE bool add_if_finite(std::uint64_t at, std::uint64_t stride, std::uint64_t place) {
     std::array<Chunk, Count> chunks;
-    for (unsigned index = 0; index < Count; ++index) chunks[index] = load(at + index * stride);
+    for (unsigned index = 0; index < Count; ++index) chunks[index] = load_chunk(at + index * stride);
     Key least = least_;
     Key greatest = greatest_;
     std::uint64_t checksum = 0;
@@ -144,7 +144,7 @@ class Tallier {
   // For the elements of the chunk `at` that are within the row.
   KSPY_DEVICE void add_each(std::uint64_t at, std::uint64_t begin, std::uint64_t end) {
     if (at >= end) return;
-    const Chunk chunk = load(at);  // Its other bytes are in the same page.
+    const Chunk chunk = load_chunk(at);  // Its other bytes are in the same page.
     const std::uint64_t chunk_end = at + sizeof(Chunk) < end ? at + sizeof(Chunk) : end;
     for (std::uint64_t address = at > begin ? at : begin; address < chunk_end; address += Width) {
       const std::uint64_t word = address - at < 8 ? chunk.words[0] : chunk.words[1];
@@ -219,6 +219,43 @@ class Tallier {
   Key greatest_ = -kMaxKey - 1;
 };
 
+// Before the kernel this copies the guard's chunks, and after it compares them.
+KSPY_DEVICE void tally_guard(const wire::ScanRegion& region, Chunk* copies, bool is_after,
+                             std::uint64_t first, std::uint64_t step, wire::Tally& tally) {
+  const std::uint64_t start = region.address / sizeof(Chunk) * sizeof(Chunk);
+  const std::uint64_t chunks = region.copied_bytes() / sizeof(Chunk);
+  for (std::uint64_t index = first; index < chunks; index += step) {
+    const Chunk chunk = load_chunk(start + index * sizeof(Chunk));
+    if (!is_after) {
+      copies[index] = chunk;
+      continue;
+    }
+    const Chunk copy = copies[index];
+    const std::uint64_t low = chunk.words[0] ^ copy.words[0], high = chunk.words[1] ^ copy.words[1];
+    for (unsigned byte = 0; (low | high) != 0 && byte < sizeof(Chunk); ++byte) {
+      // A byte before the region wraps around.
+      const std::uint64_t place = start + index * sizeof(Chunk) + byte - region.address;
+      if (place >= region.row_bytes || ((byte < 8 ? low : high) >> 8 * (byte % 8) & 0xFF) == 0) continue;
+      ++tally.sums[wire::Tally::kChangedBytes];
+      raise_to(tally.maxima[wire::Tally::kFirstChange], ~place);
+      raise_to(tally.maxima[wire::Tally::kEndOfChanges], place + 1);
+    }
+  }
+}
+
+KSPY_DEVICE void tally_pointers(const wire::ScanRegion& region, std::uint64_t first, std::uint64_t step,
+                                wire::Tally& tally) {
+  const std::uint64_t start = region.address / sizeof(Chunk) * sizeof(Chunk);
+  for (std::uint64_t index = first; index < Rows(region).chunks(); index += step) {
+    const Chunk chunk = load_chunk(start + index * sizeof(Chunk));
+    for (const std::uint64_t word : chunk.words) {
+      if (word < region.least_bad || word >= region.least_nan) continue;
+      raise_to(tally.maxima[wire::Tally::kGreatest], word);
+      raise_to(tally.maxima[wire::Tally::kLeast], ~word);
+    }
+  }
+}
+
 // The regions of one step of a job, on the GPU.
 struct Step {
   wire::ScanRegion* begin;
@@ -239,10 +276,11 @@ KSPY_DEVICE bool is_due(const wire::ScanRegion& region, bool is_after) {
 
 KSPY_DEVICE void tally_region(wire::ScanJob* job, const wire::ScanRegion& region, bool is_after,
                               std::uint64_t first, std::uint64_t step, wire::Tally& tally) {
-  auto* filter =
-      region.filter_bits == 0
-          ? nullptr
-          : reinterpret_cast<std::uint32_t*>(reinterpret_cast<std::byte*>(job) + region.filter_offset);
+  std::byte* room = reinterpret_cast<std::byte*>(job) + region.filter_offset;
+  if (region.kind == wire::ScanKind::kGuard)
+    return tally_guard(region, reinterpret_cast<Chunk*>(room), is_after, first, step, tally);
+  if (region.kind == wire::ScanKind::kPointers) return tally_pointers(region, first, step, tally);
+  auto* filter = region.filter_bits == 0 ? nullptr : reinterpret_cast<std::uint32_t*>(room);
   switch (region.width) {
     case 1: return Tallier<1>(region, filter, is_after, tally).run(first, step);
     case 2: return Tallier<2>(region, filter, is_after, tally).run(first, step);

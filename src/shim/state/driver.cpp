@@ -74,6 +74,12 @@ bool is_readable(std::uint64_t address) {
          access != CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE;
 }
 
+bool is_managed(std::uint64_t address) {
+  unsigned answer = 0;
+  driver().pointer_attribute(&answer, CU_POINTER_ATTRIBUTE_IS_MANAGED, address);
+  return answer == 1;
+}
+
 wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream stream) {
   const std::uint64_t ticks = wire::read_ticks(ring.collector().tick_source);
   wire::Call call{ticks, wire::kUnknownStream, thread_id(), wire::kUnknownDevice, api, 0};

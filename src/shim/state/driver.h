@@ -117,6 +117,7 @@ std::uint16_t query_architecture();
 // Whether the current context's GPU may read there. A kernel that touched anything else, such as another
 // GPU's memory, would end the program's context.
 bool is_readable(std::uint64_t address);
+bool is_managed(std::uint64_t address);
 
 // Otherwise a wait, a copy or an allocation of kspy's would break a graph capture that another thread has
 // under way.

@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "shim/link/connection.h"
 #include "shim/probes/context.h"
 #include "shim/probes/scans.h"
 #include "shim/watch/hash_pages.h"
@@ -39,12 +40,8 @@ using ToolsByContext = std::map<CUcontext, ContextTools>;
 
 void load(Hasher& hasher) {
   // A failed attempt keeps its kernel, so that the next one does not load another.
-  if (hasher.kernel == nullptr) {
-    CUmodule module = nullptr;
-    hasher.status = driver().load_module(&module, kHashPages);
-    if (hasher.status == CUDA_SUCCESS)
-      hasher.status = driver().module_function(&hasher.kernel, module, "kspy_hash_pages");
-  }
+  if (hasher.kernel == nullptr)
+    hasher.status = load_kernels(kHashPages, {{&hasher.kernel, "kspy_hash_pages"}});
   if (hasher.kernel != nullptr) hasher.status = driver().allocate_host(&hasher.hashes, wire::kBulkBytes);
 }
 
@@ -109,9 +106,7 @@ CUresult inspect_function(const void* handle, wire::Bytes names, std::byte* answ
 }
 
 wire::Location locate(std::uint64_t address) {
-  unsigned is_managed = 0;
-  driver().pointer_attribute(&is_managed, CU_POINTER_ATTRIBUTE_IS_MANAGED, address);
-  return {static_cast<std::uint8_t>(is_readable(address)), static_cast<std::uint8_t>(is_managed == 1)};
+  return {static_cast<std::uint8_t>(is_readable(address)), static_cast<std::uint8_t>(is_managed(address))};
 }
 
 // A stream that has outlasted one wait is not waited for again until it is seen idle.
@@ -175,6 +170,18 @@ class Watch {
     return result;
   }
 
+  // The scans may be queued behind a kernel that waits for this very thread, so in the end they are revoked.
+  void await_scans(std::uint64_t ordering_stream) {
+    constexpr std::int64_t kPatience = 2 * kSecond, kLongestScan = 50 * kMillisecond;
+    turn_.end();
+    for (const std::int64_t start = now_ns(); now_ns() - start < kPatience; sleep_for(kMillisecond / 10)) {
+      if (converse(wire::Moment::kFree, 0, ordering_stream) != wire::Action::kWait) return;
+    }
+    const RelaxedCaptureMode relaxed;
+    converse(wire::Moment::kFree, wire::kWaitTimedOut, ordering_stream);
+    sleep_for(kLongestScan);
+  }
+
  private:
   // Does everything that is forbidden while an order is being served: see Lock::kConversation.
   std::int32_t get_ready(bool is_before) {
@@ -194,6 +201,11 @@ class Watch {
       new (ring_.bulk()) wire::Location(locate(order.address));
       return CUDA_SUCCESS;
     }
+    if (order.action == wire::Action::kRevoke) {
+      CUstream stream = nullptr;
+      const CUresult started = start_revoking(ring_, order.address, stream);
+      return started == CUDA_SUCCESS && stream != nullptr ? poll_stream(stream, kSecond) : started;
+    }
     wire::Bytes hashes;
     const bool is_hash = order.action == wire::Action::kHash;
     CUstream stream = is_hash || tools_.reading_stream == nullptr ? stream_ : tools_.reading_stream;
@@ -205,11 +217,12 @@ class Watch {
     return started != CUDA_SUCCESS ? started : status;
   }
 
-  wire::Action converse(wire::Moment moment, std::int32_t status) {
+  wire::Action converse(wire::Moment moment, std::int32_t status,
+                        std::uint64_t stream = wire::kUnknownStream) {
     const OrderedLock conversation(Lock::kConversation);
     std::uint32_t request = ring_.new_request();
     ring_.send_small(wire::EventKind::kWatch,
-                     wire::WatchEvent{position_, request, thread_id(), status, moment});
+                     wire::WatchEvent{position_, request, thread_id(), status, moment, stream});
     for (;; request = ring_.new_request()) {
       wire::Bytes reply = ring_.await_reply(request).value_or(wire::Bytes());
       const wire::Order order = wire::take<wire::Order>(reply).value_or(wire::Order());
@@ -248,6 +261,16 @@ class Watch {
 std::int32_t watch_call(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
                         const Watched& watched, FunctionRef<std::int32_t> real) {
   return Watch(ring, position, stream).around(real, watched);
+}
+
+void await_scans_of_freed(std::optional<CUstream> stream) {
+  wire::RingWriter* ring = active_ring();
+  if (ring == nullptr || !ring->collector().scans_launches) return;
+  const KeepErrno keep_errno;
+  driver();
+  Watch(*ring, wire::kWatchedTransfer, nullptr)
+      .await_scans(stream ? describe_call(*ring, wire::Api::kCuLaunchKernel, *stream).stream
+                          : wire::kUnknownStream);
 }
 
 void forget_watched_context(CUcontext context) { ColdSection().state<ToolsByContext>().erase(context); }

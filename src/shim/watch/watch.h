@@ -23,6 +23,10 @@ template <typename Call>
       watch_call(ring, position, stream, watched, [&] { return static_cast<std::int32_t>(real()); }));
 }
 
+// Call between the report of a free and the free itself. A scan may read memory that its launch does not, so
+// nothing in the program keeps that memory until the scan has run. `stream` is that of cuMemFreeAsync.
+void await_scans_of_freed(std::optional<CUstream> stream);
+
 // Drops the hashing kernel and the stream that kspy had in a context that has ended.
 void forget_watched_context(CUcontext context);
 

@@ -17,7 +17,7 @@ struct Step {
   Launch launch;
   std::shared_ptr<Plan> plan;
   std::shared_ptr<const ScanQueue::Job> job;
-  std::size_t first_result = 0;
+  std::size_t piece = 0;  // Of the job.
   std::string why_unscanned;
   bool has_returned = false;
   bool is_retold = false;  // A later step stands for the same call.
@@ -27,7 +27,7 @@ struct Step {
 
   Scanned scanned() const {
     if (!job || !why_unscanned.empty()) return {launch, *plan, {}};
-    return {launch, *plan, std::span(job->results).subspan(first_result, plan->regions.size())};
+    return {launch, *plan, job->results_of(piece)};
   }
   bool uses_workspace() const {
     return std::ranges::count(plan->targets, Target::kWorkspace, &Target::content) > 0;
@@ -49,18 +49,6 @@ struct Interlude {
   std::uint64_t next_seq;
   std::variant<std::monostate, Buffer, BoundTransfer> event;
 };
-
-std::string why_unwatched(const Launch& launch) {
-  if (!launch.is_selected) return "the filters or a pause left it out";
-  if (launch.observation && !launch.observation->skipped.empty()) return launch.observation->skipped;
-  return "kspy was not watching";
-}
-
-std::string_view why_unprobed(wire::Probing probing) {
-  if (probing == wire::Probing::kCannotChange)
-    return "its graph allocates memory, or the GPU may launch or update it";
-  return "kspy could not add its scans to the graph";
-}
 
 bool is_given(const Launch& launch, std::uint64_t address) {
   return std::ranges::any_of(launch.bindings,
@@ -125,43 +113,34 @@ std::vector<record::Scan> scans_of(std::span<const SharedStep> sources, const St
 
 class FiniteCheck final : public Part {
  public:
-  explicit FiniteCheck(TraceState& trace) : trace_(trace) {
-    if (wire::PinnedArea* area = trace.channel.pinned()) scans_.emplace(*area);
-  }
+  FiniteCheck(TraceState& trace, ScanQueue* scans) : trace_(trace), scans_(scans) {}
 
-  std::uint32_t plan_scans(WatchedCall& call) override {
-    const wire::Call& made = call.launches.front().event.call;
-    const std::vector<std::size_t> places = steps_of(call);
-    std::vector<std::span<const wire::ScanRegion>> regions(places.back());
-    std::vector<SharedStep> steps;
-    steps.reserve(call.launches.size());
-    std::size_t region_count = 0;
+  void plan_scans(WatchedCall& call, CallScans& scans) override {
     WorkByOwner of_replay;
-    for (Launch& launch : call.launches) {
+    for (std::size_t index = 0; index < call.launches.size(); ++index) {
+      Launch& launch = call.launches[index];
       if (launch.is_selected) launch.observe().awaits_verdict = true;
       const SharedStep step = add_step(launch, launch.is_in_graph() ? of_replay : work_);
       if (const SharedStep earlier = std::exchange(unreturned_[launch.seq], step))
         earlier->has_returned = earlier->is_retold = true;
-      step->why_unscanned = why_unscannable(call, launch, places.size());
+      step->why_unscanned = launch.is_selected ? std::string(scans.why_impossible) : why_unwatched(launch);
       step->plan = plan_of(launch, call.graph);
-      if (step->why_unscanned.empty()) {
-        regions[places[steps.size()]] = step->plan->regions;
-        step->first_result = std::exchange(region_count, region_count + step->plan->regions.size());
-      }
-      steps.push_back(step);
-    }
-    if (region_count == 0) return wire::kNoScanJob;
-    const std::shared_ptr<const ScanQueue::Job> job = scans_->submit(made, regions);
-    for (const SharedStep& step : steps) {
       if (!step->why_unscanned.empty() || step->plan->regions.empty()) continue;
+      step->piece = scans.add(scans.step_by_launch[index], step->plan->regions);
+      planned_.push_back(step);
+    }
+  }
+
+  void take_job(const std::shared_ptr<const ScanQueue::Job>& job) override {
+    for (const SharedStep& step : planned_) {
       step->job = job;
       if (job) {
         look_for_crowding(step);
       } else {
-        step->why_unscanned = "there was no room for its scans";
+        step->why_unscanned = kNoRoomForScans;
       }
     }
-    return job ? job->offset : wire::kNoScanJob;
+    planned_.clear();
   }
 
   void on_launch(const Launch& launch) override {
@@ -219,32 +198,6 @@ class FiniteCheck final : public Part {
     std::uint64_t epoch = 0;
     std::unordered_map<std::uint32_t, std::shared_ptr<Plan>> by_node;
   };
-
-  // The step in the job of each launch, and then the number of steps. A graph's disabled kernels have one
-  // too.
-  static std::vector<std::size_t> steps_of(const WatchedCall& call) {
-    if (call.graph == nullptr) return {0, 1};
-    std::vector<std::size_t> places;
-    std::size_t count = 0;
-    for (const collect::GraphNode& node : call.graph->nodes) {
-      if (node.kind() == wire::NodeKind::kUnreadable) return {0};
-      if (node.kind() != wire::NodeKind::kKernel) continue;
-      if (node.is_enabled) places.push_back(count);
-      ++count;
-    }
-    places.push_back(count);
-    return places;
-  }
-
-  std::string why_unscannable(const WatchedCall& call, const Launch& launch, std::size_t places) const {
-    if (!launch.is_selected) return why_unwatched(launch);
-    if (!scans_) return "kspy could not get shared memory for its scans";
-    if (!launch.is_in_graph()) return "";
-    if (call.graph == nullptr || places != call.launches.size() + 1)
-      return "kspy does not know all of its graph";
-    return call.graph->probing == wire::Probing::kProbed ? ""
-                                                         : std::string(why_unprobed(call.graph->probing));
-  }
 
   std::shared_ptr<Plan> plan_of(const Launch& launch, const Graph* graph) {
     constexpr std::size_t kMostGraphs = 256;
@@ -313,7 +266,7 @@ class FiniteCheck final : public Part {
   }
 
   void judge_ready(bool is_ending) {
-    if (scans_) scans_->harvest();
+    if (scans_ != nullptr) scans_->harvest();
     for (; !waiting_.empty(); waiting_.pop_front()) {
       const auto& [step, work] = waiting_.front();
       if (step->has_returned && step->launch.observation && !step->launch.observation->fault.empty())
@@ -361,7 +314,7 @@ class FiniteCheck final : public Part {
       return {.why_unchecked = step.why_unscanned};
     }
     if (step.why_unscanned.empty() && step.job && step.job->state != wire::ScanState::kDone)
-      step.why_unscanned = "the process could not queue its scans";
+      step.why_unscanned = step.job->why_not_done();
     if (!step.launch.awaits_outputs()) step.plan->settle(step.launch);
     if (step.plan->may_write_anywhere) writers_.add_unwatched(step.launch.seq);
     Verdict verdict = judge_.judge(step.scanned(), is_last);
@@ -434,21 +387,14 @@ class FiniteCheck final : public Part {
       if (launch.observation && std::exchange(launch.observation->awaits_verdict, false) &&
           launch.observation->skipped.empty())
         launch.observation->skipped = reason;
-      if (step->is_retold) continue;
-      if (reason.empty()) {
-        coverage_.add_checked();
-      } else {
-        coverage_.add_unchecked(
-            reason,
-            {launch.is_selected ? fmt::format("launch {}, {}", launch.seq, launch.kernel->name.label) : ""});
-      }
+      if (!step->is_retold) count_launch(coverage_, launch, reason);
     }
     if (const auto open = work_.find(work.owner); open != work_.end() && open->second.get() == &work)
       work_.erase(open);
   }
 
   TraceState& trace_;
-  std::optional<ScanQueue> scans_;
+  ScanQueue* scans_;
   Planner planner_{trace_.buffers};
   LastWriters writers_;
   Judge judge_{writers_, trace_.options.check_infinities};
@@ -456,6 +402,7 @@ class FiniteCheck final : public Part {
   collect::Coverage coverage_;
 
   std::deque<std::pair<SharedStep, std::shared_ptr<Work>>> waiting_;
+  std::vector<SharedStep> planned_;  // They await their job.
   std::size_t waiting_bytes_ = 0;
   std::deque<Interlude> interludes_;
   std::uint64_t next_seq_ = 0;                                // Behind the latest launch's.
@@ -469,6 +416,8 @@ class FiniteCheck final : public Part {
 
 }  // namespace
 
-std::unique_ptr<Part> make_finite_check(TraceState& trace) { return std::make_unique<FiniteCheck>(trace); }
+std::unique_ptr<Part> make_finite_check(TraceState& trace, ScanQueue* scans) {
+  return std::make_unique<FiniteCheck>(trace, scans);
+}
 
 }  // namespace kspy::watch

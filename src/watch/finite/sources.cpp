@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "check/finding_list.h"
+#include "watch/part.h"
 
 namespace kspy::watch {
 namespace {
@@ -421,17 +421,6 @@ void Sources::finish() {
   }
 }
 
-record::Named Sources::name(const Launch& launch) {
-  // The check takes the frames from the stack's record, which --last may be holding back.
-  if (const collect::Stack* stack = launch.origin.stack.get(); stack != nullptr && stack->definition)
-    trace_.log.define(*stack->definition, stack->definition);
-  collect::LaunchRecorder recorder(trace_.options.arguments, trace_.process.host);
-  record::Launch call;
-  recorder.fill(trace_.log.author().sign(call, launch.time_us), launch);
-  static_cast<record::Observation&>(call) = {};
-  return check::name_launch(call, launch.kernel->constants, trace_.options.readers.launch_text);
-}
-
 void Sources::tell(Source& source, std::string_view fate) {
   const bool was_advice =
       source.story != nullptr && source.cause == Nonfinite::kAsked && source.story->record.fate != fate;
@@ -452,7 +441,7 @@ void Sources::tell(Source& source, std::string_view fate) {
 
   story.time_us = launch.time_us;
   story.record = {{},
-                  name(launch),
+                  name_of(trace_, launch),
                   stories_.size(),
                   std::string(source.cause),
                   std::string(fate),
@@ -464,7 +453,7 @@ void Sources::tell(Source& source, std::string_view fate) {
   if (fate == Nonfinite::kRemoved) involved.push_back({"removed by", source.remover});
   story.record.related.reserve(involved.size());
   for (const auto& [role, other] : involved)
-    story.record.related.push_back({other ? name(*other) : record::Named(), role});
+    story.record.related.push_back({other ? name_of(trace_, *other) : record::Named(), role});
   write(story);
 }
 
@@ -474,7 +463,7 @@ void Sources::write(Story& story) {
   facts.spread = story.spread;
   std::erase_if(facts.related, [](const record::Related& each) { return each.role == Nonfinite::kLastRole; });
   if (story.last_user && std::ranges::count(facts.related, story.last_user->seq, &record::Related::seq) == 0)
-    facts.related.push_back({name(*story.last_user), std::string(Nonfinite::kLastRole)});
+    facts.related.push_back({name_of(trace_, *story.last_user), std::string(Nonfinite::kLastRole)});
   trace_.log.add_fact(trace_.log.author().sign(facts, story.time_us), false);
 }
 

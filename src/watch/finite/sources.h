@@ -89,7 +89,6 @@ class Sources {
   void set_fields(const Case& at, bool is_asked) const;
   void tell(Source& source, std::string_view fate);
   void write(Story& story);
-  record::Named name(const Launch& launch);
 
   TraceState& trace_;
   Judge& judge_;

@@ -61,6 +61,11 @@ void run_kernel(const KernelNodeParams& launch) {
     *argument<long*>(launch, 0) = std::chrono::system_clock::now().time_since_epoch().count();
   if (name == "_Z11read_storedPiPKS_") read_through(argument<int*>(launch, 0), *argument<int**>(launch, 1));
   if (name == "_Z14store_functionPPFiiE") *argument<void**>(launch, 0) = launch.function;
+  // These two are in tests/support/stray_kernels.py.
+  if (name == "put" || name == "put_through") {
+    int* out = name == "put" ? argument<int*>(launch, 0) : *argument<int**>(launch, 0);
+    std::fill_n(out + argument<int>(launch, 1), argument<int>(launch, 2), argument<int>(launch, 3));
+  }
   if (name == "add_rows") {
     const auto table = argument<Table>(launch, 0);
     for (int row = 1; row < table.count; ++row) *table.rows[0] += *table.rows[row];

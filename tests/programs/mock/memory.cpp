@@ -72,6 +72,7 @@ Result cuCtxGetId(void*, std::uint64_t* id) {
 Result cuMemCreate() { return 0; }
 Result cuMemMap() { return 0; }
 Result cuMulticastAddDevice() { return 0; }
+Result cuIpcGetMemHandle() { return 0; }
 Result cuMemUnmap() { return 0; }
 Result cuMemHostRegister_v2() { return 0; }
 Result cuMemHostUnregister() { return 0; }

@@ -27,7 +27,7 @@ void scan(const KernelNodeParams& launch) {
   ScanJob* job = cell != nullptr ? *cell : argument<ScanJob*>(launch, 0);
   const auto step = argument<unsigned>(launch, 2);
   const bool is_after = argument<unsigned>(launch, 3) != 0;
-  if (job == nullptr || step >= job->steps) return;
+  if (job == nullptr || step >= job->steps || job->is_revoked != 0) return;
   const kspy::shim::Step regions(job, step);
   for (auto* region = regions.begin; region != regions.end; ++region) {
     for (unsigned thread = 0; thread < kThreads && kspy::shim::is_due(*region, is_after); ++thread)
