@@ -11,7 +11,8 @@ from harness import KSPY, TESTS, read_log
 from record_schema import SCHEMA, jsonschema_rs, record_types, resolve, validate
 
 REFERENCE = "".join(
-    (DOCS / page).read_text() for page in ("records.md", "captures.md", "findings.md", "nans.md")
+    (DOCS / page).read_text()
+    for page in ("records.md", "captures.md", "findings.md", "nans.md", "stray-writes.md")
 )
 
 
