@@ -40,7 +40,7 @@ std::string_view doubt_text(std::string_view doubt) {
   return "The program has set a __device__ variable, which may point there";
 }
 
-std::string stray_remedy(const Overrun& facts) {
+std::string_view stray_remedy(const Overrun& facts) {
   if (facts.is_before) return "Look for a negative index or offset";
   if (facts.gap > 0) return "Look for an index or a stride that is too large";
   return "Mask the stores of the last block, or compare the size that the kernel is given with the tensor's";

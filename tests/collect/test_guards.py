@@ -338,6 +338,8 @@ write(flat[:100], 128); scale[(1,)](x, flat[:100], BLOCK=128)  # view
 write(flat[512:520], 128); scale[(1,)](x, flat[512:520], BLOCK=128)  # address
 values = pointers(arguments(c_void_p(small.data_ptr()), 0, 0))
 write(small, 101); library.cuLaunchKernel(PUT, *[1] * 6, 0, None, values, None)  # padding
+too_long = tensor(5120, 1296 if sys.argv[1] == "bugs" else 1280)
+with launching(is_faithful=True): too_long.fill_(0.3)
 """
 MESSAGES = {
     "weight": (
@@ -352,6 +354,7 @@ MESSAGES = {
     ),
     "padding": ("error", "4 bytes past the end of buf7 float32[100], into the padding of buf7"),
 }
+TOO_LONG = "64 bytes past the end of buf3 float32, into weight (buf5) float32[10, 128]"
 
 
 @pytest.mark.parametrize("twin", ["bugs", "fixed"])
@@ -365,4 +368,8 @@ def test_triton_and_an_extension_on_the_tensors_of_pytorch(pytorch, twin):
         for each in findings_in(run.records)
     }
     expected = {marked_line(path, name): message for name, message in MESSAGES.items()}
+    expected[next((caller for caller in found if caller.startswith("cuda_driver.py")), "")] = (
+        "error",
+        TOO_LONG,
+    )
     assert found == (expected if twin == "bugs" else {})

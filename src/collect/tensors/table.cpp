@@ -214,7 +214,11 @@ void TensorTable::remember(std::span<const SeenTensor> tensors) {
                                             first->second.value.use_count() == 1) {
       *first->second.value = each;
     } else {
-      remembered_.assign(each.range.address, each.range.end(), std::make_shared<SeenTensor>(each));
+      // One that claims more than its buffer has must not take the place of its victim.
+      const Buffer* buffer = options_.check_bounds ? buffers_.find(each.range.address) : nullptr;
+      const std::uint64_t end =
+          std::min(each.range.end(), buffer != nullptr ? buffer->range().end() : UINT64_MAX);
+      remembered_.assign(each.range.address, end, std::make_shared<SeenTensor>(each));
     }
   }
 }

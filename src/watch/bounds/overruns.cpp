@@ -196,6 +196,9 @@ void Overruns::report(const Launch& launch, const Breach& breach) {
     record.size = anchor.own.size;
     if (const auto tensors = tensors_of(launch); !tensors.empty())
       record.tensor = tensors[anchor.binding].tensor;
+    // The distance counts from the end of the storage if the tensor claims more.
+    if (record.tensor && !View::of(*record.tensor, anchor.own.end() - anchor.pointer))
+      record.tensor = record::Tensor{.dtype = record.tensor->dtype, .name = record.tensor->name};
   }
   // A loop must not fill the log.
   if (is_news || story.count >= 2 * record.count) write(story);

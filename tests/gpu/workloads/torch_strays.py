@@ -18,8 +18,8 @@ extern "C" __global__ void fill(float* out, int first, int count) {
   if (at < count) out[first + at] = 0.3f;
 }
 """
+kept = [torch.ones(1, device="cuda")]  # A module needs a context.
 fill = torch.cuda._compile_kernel(FILL, "fill")
-kept = []
 
 
 @triton.jit
