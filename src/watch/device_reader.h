@@ -2,12 +2,13 @@
 #pragma once
 
 #include "collect/process_trace.h"
-#include "watch/view.h"
+#include "record/view.h"
 
 namespace kspy::watch {
 
 using collect::Binding, collect::BoundTransfer, collect::Buffer, collect::BufferMap, collect::Gemm,
     collect::Graph, collect::Launch, collect::Operand, collect::TraceState;
+using record::element_type_named, record::Pieces, record::View;
 
 // One pointer's data, or one operand. A pointer into a pool would otherwise bring the whole pool.
 constexpr std::uint64_t kMaxReadBytes = std::uint64_t{2} << 30;

@@ -8,11 +8,13 @@
 
 #include "base/arena.h"
 #include "base/ranges.h"
-#include "watch/view.h"
+#include "record/view.h"
 #include "wire/events.h"
 #include "wire/pinned.h"
 
 namespace kspy::watch {
+
+using record::element_type_named, record::View;
 
 // The two sorts of bad value.
 enum Sort : std::uint8_t { kNan, kInfinity };

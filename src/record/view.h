@@ -4,7 +4,7 @@
 #include "decode/scalar.h"
 #include "record/launch.h"
 
-namespace kspy::watch {
+namespace kspy::record {
 
 // A strided array of any rank. Its sizes never overflow: too large a one is at least 2^62.
 struct View {
@@ -17,7 +17,7 @@ struct View {
     return {element, {bytes / element.size()}, {1}};
   }
   // Nothing unless the tensor has a shape and a known type, and ends within `room` bytes.
-  static std::optional<View> of(const record::Tensor& tensor, std::uint64_t room);
+  static std::optional<View> of(const Tensor& tensor, std::uint64_t room);
 
   // Of its elements, each counted as often as it is broadcast.
   std::uint64_t dense_bytes() const;
@@ -43,4 +43,4 @@ struct Pieces {
 // By the spelling of `dtype`.
 std::optional<decode::ElementType> element_type_named(std::string_view dtype);
 
-}  // namespace kspy::watch
+}  // namespace kspy::record

@@ -1,10 +1,10 @@
-#include "watch/view.h"
+#include "record/view.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
-namespace kspy::watch {
+namespace kspy::record {
 namespace {
 
 constexpr std::uint64_t kHuge = std::uint64_t{1} << 62;
@@ -61,7 +61,7 @@ std::optional<decode::ElementType> element_type_named(std::string_view dtype) {
   return std::nullopt;
 }
 
-std::optional<View> View::of(const record::Tensor& tensor, std::uint64_t room) {
+std::optional<View> View::of(const Tensor& tensor, std::uint64_t room) {
   const std::optional<decode::ElementType> element = element_type_named(tensor.dtype);
   if (!element || !tensor.shape || !tensor.strides || tensor.shape->size() != tensor.strides->size())
     return std::nullopt;
@@ -135,4 +135,4 @@ Pieces::Pieces(const View& view) : size(view.span_bytes()), packed(view) {
   }
 }
 
-}  // namespace kspy::watch
+}  // namespace kspy::record
