@@ -55,6 +55,15 @@ target_include_directories(kspy_decode PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gener
 # nlohmann/json is slow to optimise, and this file's code runs once.
 set_source_files_properties(decode/layouts.cpp PROPERTIES COMPILE_OPTIONS -Og)
 
+# The files that `kspy replay --with` and `kspy extract` write out, as string literals.
+foreach(path edit/compile_triton.py extract/reproducer.h extract/run.sh)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS replay/${path})
+  file(READ replay/${path} text)
+  cmake_path(GET path FILENAME name)
+  file(CONFIGURE OUTPUT generated/${name}.inc CONTENT "R\"text(@text@)text\"\n" @ONLY)
+endforeach()
+target_include_directories(kspy_replay PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kspy ${cli_sources})
 target_link_libraries(kspy PRIVATE kspy_launcher kspy_analyze kspy_replay CLI11::CLI11)

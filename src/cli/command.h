@@ -60,6 +60,7 @@ Command add_show(CLI::App& app);
 Command add_debug(CLI::App& app);
 Command add_diff(CLI::App& app);
 Command add_replay(CLI::App& app);
+Command add_extract(CLI::App& app);
 Command add_export(CLI::App& app);
 Command add_doctor(CLI::App& app);
 Command add_completion(CLI::App& app);

@@ -48,10 +48,10 @@ int dispatch(int argc, char** argv) {
   app.set_version_flag("--version", "kspy " KSPY_VERSION);
   app.require_subcommand(0, 1);
   const std::vector<Command> commands = {
-      add_run(app),     add_ctl(app),    add_print(app),      add_summary(app), add_check(app),
-      add_kernels(app), add_show(app),   add_debug(app),      add_diff(app),    add_replay(app),
-      add_export(app),  add_doctor(app), add_completion(app), add_collect(app), add_man_page(app),
-      add_records(app), add_schema(app)};
+      add_run(app),      add_ctl(app),     add_print(app),  add_summary(app),    add_check(app),
+      add_kernels(app),  add_show(app),    add_debug(app),  add_diff(app),       add_replay(app),
+      add_extract(app),  add_export(app),  add_doctor(app), add_completion(app), add_collect(app),
+      add_man_page(app), add_records(app), add_schema(app)};
   app.footer(kExamples);
   // With no command, the help is shown.
   Command chosen{&app, [&] {

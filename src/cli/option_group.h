@@ -5,6 +5,7 @@
 
 #include "base/messages.h"
 #include "cli/command.h"
+#include "decode/compare.h"
 #include "wire/settings.h"
 
 namespace kspy::cli {
@@ -106,6 +107,23 @@ inline void add_launch_queries(const OptionGroup& filter, record::LaunchQueries&
                  "Only launches in this PyTorch module, such as layers.3 or regex:... Repeatable");
   const auto set_seq = [&queries](const std::string& text) { queries.seq = record::SeqRange::parse(text); };
   filter.parsed("--seq", "A:B", set_seq, "Only launches with A <= seq < B. Either may be left out");
+}
+
+// Either option gives a tolerance, in which the other is then 0.
+inline void add_tolerance(const OptionGroup& group, std::optional<decode::Tolerance>& tolerance) {
+  const auto setter = [&tolerance](double decode::Tolerance::* part) {
+    return [&tolerance, part](const std::string& text) {
+      char* end = nullptr;
+      const double number = std::strtod(text.c_str(), &end);
+      if (text.empty() || *end != '\0' || !std::isfinite(number) || number < 0)
+        throw std::invalid_argument("'" + text + "' is not a number from 0 up, such as 1e-4");
+      if (!tolerance) tolerance.emplace();
+      (*tolerance).*part = number;
+    };
+  };
+  group.parsed("--rtol", "X", setter(&decode::Tolerance::relative),
+               "A number may be off by this share of the expected one");
+  group.parsed("--atol", "X", setter(&decode::Tolerance::absolute), "And by this much more");
 }
 
 }  // namespace kspy::cli

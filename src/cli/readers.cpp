@@ -14,7 +14,6 @@
 #include "cli/option_group.h"
 #include "record/reader.h"
 #include "record/writer.h"
-#include "replay/replay.h"
 
 namespace kspy::cli {
 namespace {
@@ -226,30 +225,6 @@ Examples:
   kspy diff good.jsonl bad.jsonl
   kspy run --hash python train.py | kspy diff good.jsonl.zst -)");
   return {parser, [=] { return static_cast<int>(analyze::print_diff(*options)); }};
-}
-
-Command add_replay(CLI::App& app) {
-  auto options = std::make_shared<replay::ReplayOptions>();
-  CLI::App* parser =
-      app.add_subcommand("replay", "Run a capture without its program, and verify its results");
-  add_argument(parser, "DIR", options->folder, "What kspy run --capture made");
-  parser
-      ->add_option("--repeat", options->repeat, "Run each launch N more times, and print its time on the GPU")
-      ->check(CLI::Range(1, 1'000'000).description(""))
-      ->type_name("N");
-  parser->add_option("--process", options->process, "Which one, by its id or pid, if several were captured")
-      ->type_name("ID");
-  parser->add_flag("--partial", options->is_partial, "Take a capture that was cut short");
-  parser->add_flag("--edited", options->is_edited, "Take a capture whose data or code you have changed");
-  parser->add_flag("--json", options->as_json, "Print JSON Lines");
-  parser->footer(
-      R"(It exits 0 if the results match, 1 if not, and 2 if the capture cannot be replayed. It exits 3 if it
-cannot tell: a kernel varies from run to run, there is no result to compare, or launches are missing.
-
-Examples:
-  kspy run --capture model python infer.py && kspy replay model
-  kspy run --capture gemm --gemm --count 1 python train.py && kspy replay gemm --repeat 100)");
-  return {parser, [=] { return replay::replay_capture(*options); }};
 }
 
 Command add_export(CLI::App& app) {

@@ -72,6 +72,7 @@ class AddressSpace {
   // The driver reserves addresses in blocks of the first size, and maps memory in those of the second.
   static constexpr std::uint64_t kReservedBlock = std::uint64_t{32} << 20;
   static constexpr std::uint64_t kMappedBlock = std::uint64_t{2} << 20;
+  static constexpr const char* kAttemptVariable = "KSPY_REPLAY_ATTEMPT";
 
   // Where Linux would put a mapping of that size, given its address as a hint.
   static std::uint64_t place_for(const ByteRange& range) {
@@ -91,7 +92,6 @@ class AddressSpace {
 
   // Linux starts a process's mappings below the room that its stack may take, with or without randomisation.
   [[noreturn]] static void start_again(const ByteRange& wanted) {
-    constexpr const char* kAttemptVariable = "KSPY_REPLAY_ATTEMPT";
     constexpr long kMaxAttempts = 8;
     const char* attempts = std::getenv(kAttemptVariable);
     const long attempt =
@@ -116,11 +116,17 @@ class AddressSpace {
     throw system_failure("cannot start kspy again");
   }
 
-  // Otherwise each of the driver's threads would ask for a stack as large as the raised limit.
+  // Otherwise each thread of the driver, or of a compiler, would ask for a stack as large as the raised
+  // limit.
   static void use_ordinary_stacks() {
+    constexpr std::size_t kOrdinary = std::size_t{8} << 20;
+    if (rlimit stack{}; std::getenv(kAttemptVariable) != nullptr && getrlimit(RLIMIT_STACK, &stack) == 0) {
+      stack.rlim_cur = std::min<rlim_t>(stack.rlim_cur, kOrdinary);
+      setrlimit(RLIMIT_STACK, &stack);
+    }
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, std::size_t{8} << 20);
+    pthread_attr_setstacksize(&attributes, kOrdinary);
     pthread_setattr_default_np(&attributes);
     pthread_attr_destroy(&attributes);
   }

@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <map>
 
 namespace kspy::replay {
@@ -28,12 +30,29 @@ Function driver_function(const char* symbol) {
   return reinterpret_cast<Function>(function);
 }
 
-inline void check(const char* symbol, CUresult result) {
-  if (result == CUDA_SUCCESS) return;
+inline std::string error_name(CUresult result) {
   const char* name = nullptr;
   driver_function<decltype(&cuGetErrorName)>("cuGetErrorName")(result, &name);
-  throw DriverError(fmt::format("{} failed with {}", symbol, name != nullptr ? name : "an unknown error"),
-                    result);
+  return name != nullptr ? name : "an unknown error";
+}
+
+inline void check(const char* symbol, CUresult result) {
+  if (result != CUDA_SUCCESS)
+    throw DriverError(fmt::format("{} failed with {}", symbol, error_name(result)), result);
+}
+
+// Whether a kernel read, wrote or called an address that is not valid.
+inline bool is_bad_address(CUresult result) {
+  constexpr std::array kErrors = {CUDA_ERROR_ILLEGAL_ADDRESS,       CUDA_ERROR_HARDWARE_STACK_ERROR,
+                                  CUDA_ERROR_ILLEGAL_INSTRUCTION,   CUDA_ERROR_MISALIGNED_ADDRESS,
+                                  CUDA_ERROR_INVALID_ADDRESS_SPACE, CUDA_ERROR_INVALID_PC};
+  return std::ranges::count(kErrors, result) > 0;
+}
+
+// Whether a kernel ran and failed, and was not just refused.
+inline bool is_fault(CUresult result) {
+  return is_bad_address(result) || result == CUDA_ERROR_ASSERT || result == CUDA_ERROR_LAUNCH_FAILED ||
+         result == CUDA_ERROR_LAUNCH_TIMEOUT;
 }
 
 // KSPY_CUDA(cuMemAlloc, &address, size): the header gives the types, and the symbol with its version.

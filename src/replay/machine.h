@@ -2,12 +2,23 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 
 #include "binary/bytes.h"
+#include "log/content_store.h"
 #include "record/attributes.h"
 #include "replay/address_space.h"
 
 namespace kspy::replay {
+
+inline std::vector<record::CudaAttribute> all_attributes_of(const Operation& launch) {
+  std::vector<record::CudaAttribute> listed;
+  if (launch.launch_attributes) listed = cuda_attributes_of(*launch.launch_attributes);
+  if (launch.cooperative) listed.insert(listed.begin(), {CU_LAUNCH_ATTRIBUTE_COOPERATIVE, {1}});
+  if (launch.cluster && launch.cluster->front() != 0)
+    listed.insert(listed.begin(), {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, *launch.cluster});
+  return listed;
+}
 
 // It works in one stream, and takes and gives the capture's addresses. The members throw DriverError.
 class Machine {
@@ -25,6 +36,31 @@ class Machine {
 
   const std::string& gpu_name() const { return gpu_name_; }
 
+  static CUdeviceptr allocate(std::uint64_t size) {
+    CUdeviceptr place = 0;
+    KSPY_CUDA(cuMemAlloc, &place, size);
+    return place;
+  }
+
+  static int device_attribute(CUdevice_attribute attribute) {
+    int value = 0;
+    KSPY_CUDA(cuDeviceGetAttribute, &value, attribute, 0);
+    return value;
+  }
+
+  int attribute_of(const Operation& launch, CUfunction_attribute attribute) const {
+    int value = 0;
+    KSPY_CUDA(cuFuncGetAttribute, &value, attribute, functions_.at(*launch.kernel_id));
+    return value;
+  }
+
+  // Returns a kernel id that the capture does not use.
+  std::uint32_t add_kernel(CUfunction function) {
+    std::uint32_t id = 0;
+    while (!functions_.try_emplace(id, function).second) ++id;
+    return id;
+  }
+
   void add(const record::Region& region) {
     const ByteRange range = region.bytes();
     if (const auto gone = moved_by_.overlapping(range.address, range.end()); !gone.empty())
@@ -35,7 +71,7 @@ class Machine {
       const CUdeviceptr place = found != symbols_.end() ? found->second : allocate(range.size);
       moved_by_.assign(range.address, range.end(), place - range.address);
     }
-    write({region});
+    write(record::Piece{region});
   }
 
   void write(const record::Piece& piece) {
@@ -50,24 +86,39 @@ class Machine {
     }
   }
 
-  void run(const Step& step) {
-    for (const Operation& operation : step.operations) {
+  void write(const std::vector<record::Piece>& pieces) {
+    for (const record::Piece& piece : pieces) write(piece);
+  }
+
+  // Those whose bytes the capture has.
+  void write_results(const Step& step) {
+    for (const Result& result : step.results) {
+      if (result.pieces) write(*result.pieces);
+    }
+  }
+
+  void run(const Operation& operation) { run(std::span(&operation, 1)); }
+
+  void run(std::span<const Operation> operations) {
+    for (const Operation& operation : operations) {
       std::vector<std::uint64_t> params = params_for(operation);
       start(operation, params);
     }
     KSPY_CUDA(cuStreamSynchronize, nullptr);
   }
 
-  // Runs the step, and returns the nanoseconds that each operation took on the GPU.
-  std::vector<double> time(const Step& step) {
-    const std::size_t count = step.operations.size();
+  // Runs them, and returns the nanoseconds that each took on the GPU. `prepare` can queue work before them.
+  std::vector<double> time(
+      std::span<const Operation> operations, const std::function<void()>& prepare = [] {}) {
+    const std::size_t count = operations.size();
     // The parameters are decoded first, or an idle GPU would count that time too.
     std::vector<std::vector<std::uint64_t>> params(count);
-    for (std::size_t index = 0; index < count; ++index) params[index] = params_for(step.operations[index]);
+    for (std::size_t index = 0; index < count; ++index) params[index] = params_for(operations[index]);
     while (events_.size() <= count) KSPY_CUDA(cuEventCreate, &events_.emplace_back(), 0);
+    prepare();
     KSPY_CUDA(cuEventRecord, events_[0], nullptr);
     for (std::size_t index = 0; index < count; ++index) {
-      start(step.operations[index], params[index]);
+      start(operations[index], params[index]);
       KSPY_CUDA(cuEventRecord, events_[index + 1], nullptr);
     }
     KSPY_CUDA(cuStreamSynchronize, nullptr);
@@ -79,6 +130,14 @@ class Machine {
       nanoseconds.push_back(milliseconds * 1e6);
     }
     return nanoseconds;
+  }
+
+  // A large memset comes first. It empties the L2 cache, and it keeps the GPU busy while the launch is
+  // queued, so that the time of queueing does not count.
+  double time_cold(const Operation& launch) {
+    const auto size = 4 * static_cast<std::uint64_t>(device_attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE));
+    if (flushed_ == 0 && size > 0) flushed_ = allocate(size);
+    return time(std::span(&launch, 1), [&] { KSPY_CUDA(cuMemsetD8, flushed_, 0, size); }).front();
   }
 
   // Calls `use` with the range's bytes, a piece at a time.
@@ -93,6 +152,49 @@ class Machine {
       }
     }
   }
+
+  std::vector<std::byte> read(const ByteRange& range) {
+    std::vector<std::byte> all;
+    all.reserve(range.size);
+    read(range, [&](binary::Bytes bytes) { all.insert(all.end(), bytes.begin(), bytes.end()); });
+    return all;
+  }
+
+  std::string hash_of(const ByteRange& range) {
+    log::ContentHasher hasher;
+    read(range, [&](binary::Bytes bytes) { hasher.add(bytes); });
+    return hasher.hash();
+  }
+
+  // A captured variable, and the one of its name in another build.
+  struct Twin {
+    ByteRange captured;
+    CUdeviceptr place = 0;
+    // Their initial values, if those differ. The twin keeps its own while the program has left the other
+    // alone.
+    std::string own_value = {}, captured_value = {};
+  };
+
+  // While it lives, each twin has the captured variable's value and stands at its address.
+  class Loan {
+   public:
+    Loan(Machine& machine, const std::vector<Twin>& twins) : machine_(machine), moved_by_(machine.moved_by_) {
+      for (const auto& [captured, place, own_value, initial] : twins) {
+        if (!own_value.empty() && binary::as_text(machine.read(captured)) == initial) {
+          KSPY_CUDA(cuMemcpyHtoD, place, own_value.data(), captured.size);
+          continue;
+        }
+        KSPY_CUDA(cuMemcpyDtoD, place, machine.place_of(captured.address), captured.size);
+        machine.moved_by_.assign(captured.address, captured.end(), place - captured.address);
+      }
+    }
+    Loan(const Loan&) = delete;
+    ~Loan() { machine_.moved_by_ = std::move(moved_by_); }
+
+   private:
+    Machine& machine_;
+    RangeMap<std::uint64_t> moved_by_;
+  };
 
   // What some ranges held, so that a step can be run again from the same state.
   struct Snapshot {
@@ -131,11 +233,9 @@ class Machine {
     KSPY_CUDA(cuCtxSetCurrent, context);
 
     std::array<char, 256> name{};
-    int major = 0;
-    int minor = 0;
     KSPY_CUDA(cuDeviceGetName, name.data(), name.size() - 1, 0);
-    KSPY_CUDA(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 0);
-    KSPY_CUDA(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0);
+    const int major = device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    const int minor = device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     // Machine code of another architecture would not load, and code compiled anew would round differently.
     const std::string architecture = fmt::format("sm_{}{}", major, minor);
     for (const auto& [id, code] : capture.kernels) {
@@ -146,20 +246,9 @@ class Machine {
     return name.data();
   }
 
-  static CUdeviceptr allocate(std::uint64_t size) {
-    CUdeviceptr place = 0;
-    KSPY_CUDA(cuMemAlloc, &place, size);
-    return place;
-  }
-
   static std::vector<CUlaunchAttribute> launch_attributes_of(const Operation& launch) {
-    std::vector<record::CudaAttribute> listed;
-    if (launch.launch_attributes) listed = cuda_attributes_of(*launch.launch_attributes);
-    if (launch.cooperative) listed.insert(listed.begin(), {CU_LAUNCH_ATTRIBUTE_COOPERATIVE, {1}});
-    if (launch.cluster && launch.cluster->front() != 0)
-      listed.insert(listed.begin(), {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, *launch.cluster});
     std::vector<CUlaunchAttribute> attributes;
-    for (const auto& [id, value] : listed) {
+    for (const auto& [id, value] : all_attributes_of(launch)) {
       // As bytes, since the headers may be older than the attribute.
       CUlaunchAttribute& attribute = attributes.emplace_back();
       std::memcpy(&attribute.id, &id, sizeof id);
@@ -217,9 +306,8 @@ class Machine {
     for (const auto& wanted : launch.attributes->settings()) {
       // An attribute that the compiler has fixed cannot be set, even to the same value.
       const auto attribute = static_cast<CUfunction_attribute>(wanted.id);
-      int value = 0;
-      KSPY_CUDA(cuFuncGetAttribute, &value, attribute, function);
-      if (value != wanted.value) KSPY_CUDA(cuFuncSetAttribute, function, attribute, wanted.value);
+      if (attribute_of(launch, attribute) != wanted.value)
+        KSPY_CUDA(cuFuncSetAttribute, function, attribute, wanted.value);
     }
     std::vector<CUlaunchAttribute> attributes = launch_attributes_of(launch);
     const record::Dim3 grid = *launch.grid;
@@ -268,7 +356,7 @@ class Machine {
   void start(const Operation& operation, std::vector<std::uint64_t>& params) {
     if (operation.is_launch()) return start_launch(operation, params);
     if (!operation.is_upload()) return start_transfer(operation);
-    for (const record::Piece& piece : *operation.pieces) write(piece);
+    write(*operation.pieces);
   }
 
   binary::Bytes memory_file_;
@@ -278,6 +366,7 @@ class Machine {
   std::map<std::pair<std::uint32_t, std::string>, CUdeviceptr> symbols_;  // By module and name.
   RangeMap<std::uint64_t> moved_by_;  // A module's variable is wherever the driver has put it this time.
   std::vector<CUevent> events_;
+  CUdeviceptr flushed_ = 0;
 };
 
 }  // namespace kspy::replay

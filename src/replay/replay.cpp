@@ -1,13 +1,12 @@
-// Checks a capture, runs its steps, judges their results, and reports to people or as JSON Lines.
+// Runs a capture's steps, judges their results, and reports to people or as JSON Lines.
 #include "replay/replay.h"
-
-#include <set>
 
 #include "binary/kernel_name.h"
 #include "binary/mapped_file.h"
-#include "log/content_store.h"
 #include "record/writer.h"
+#include "replay/differences.h"
 #include "replay/foreign_addresses.h"
+#include "replay/opening.h"
 
 namespace kspy::replay {
 namespace {
@@ -15,7 +14,6 @@ namespace {
 using record::kAlways, record::kIfSet;
 
 constexpr int kReruns = 20;
-constexpr int kCannotTell = 3;
 // A kernel that did nothing at all would pass every check of such a capture.
 constexpr const char* kNoResult = "the capture holds no result to compare";
 
@@ -23,6 +21,7 @@ struct MismatchLine {
   std::string_view verdict, message;
   std::optional<std::uint64_t> seq;
   std::optional<std::string_view> label;
+  std::vector<Difference> tensors;
   std::string_view type = "mismatch";
 
   static constexpr void fields(auto& field) {
@@ -31,6 +30,7 @@ struct MismatchLine {
     field("message", &MismatchLine::message, kAlways);
     field("seq", &MismatchLine::seq, kIfSet);
     field("label", &MismatchLine::label, kIfSet);
+    field("tensors", &MismatchLine::tensors, kIfSet);
   }
 };
 
@@ -75,6 +75,7 @@ struct Totals {
 
 enum class Verdict : std::uint8_t {
   kMatches,
+  kIsClose,           // Within the tolerance.
   kMatchesSometimes,  // The step varies, and one of its runs gave what was recorded.
   kFollows,           // It does not match, and takes what an earlier step got wrong.
   kVaries,            // It does not match, and does not agree with itself either.
@@ -86,94 +87,23 @@ const Operation* first_launch_of(const Step& step) {
   return first != step.operations.end() ? &*first : nullptr;
 }
 
-std::vector<Result> expected_of(const Step& step) {
-  std::vector<Result> all = step.results;
-  all.insert(all.end(), step.checks.begin(), step.checks.end());
-  return all;
-}
-
-// Whether a kernel read, wrote or called an address that is not valid.
-bool is_bad_address(CUresult result) {
-  constexpr std::array kErrors = {CUDA_ERROR_ILLEGAL_ADDRESS,       CUDA_ERROR_HARDWARE_STACK_ERROR,
-                                  CUDA_ERROR_ILLEGAL_INSTRUCTION,   CUDA_ERROR_MISALIGNED_ADDRESS,
-                                  CUDA_ERROR_INVALID_ADDRESS_SPACE, CUDA_ERROR_INVALID_PC};
-  return std::ranges::count(kErrors, result) > 0;
-}
-
-std::runtime_error cannot_replay(const ReplayOptions& options, const std::string& cause) {
-  return std::runtime_error(
-      fmt::format("{} cannot be replayed: {}. Leave such launches out with --exclude, --kernel or --seq",
-                  options.folder, cause));
-}
-
-void require_replayable(const Captured& capture, const ReplayOptions& options) {
-  if (!capture.obstacles.empty())
-    throw cannot_replay(options, fmt::to_string(fmt::join(capture.obstacles, "; ")));
-  if (!capture.cut.empty() && !options.is_partial) {
-    throw std::runtime_error(
-        fmt::format("{} was cut short: {}. --partial replays what it has", options.folder, capture.cut));
-  }
-  if (capture.all<Step>().empty()) throw std::runtime_error(options.folder + " holds no launch to replay");
-}
-
-// Anything else would be written to, or read from, memory that is not the replay's.
-void require_within_regions(const Captured& capture) {
-  std::vector<ByteRange> regions;
-  for (const record::Region* region : capture.all<record::Region>()) regions.push_back(region->bytes());
-  const auto require = [held = Cover(std::move(regions), 1)](const ByteRange& range) {
-    if (held.contains(range)) return;
-    throw std::runtime_error(
-        fmt::format("the capture is damaged: it uses memory at {:#x} that it does not hold", range.address));
-  };
-  for (const record::Piece* piece : capture.pieces()) require(piece->bytes());
-  for (const Step* step : capture.all<Step>()) {
-    for (const Operation& operation : step->operations) {
-      if (operation.is_launch() || operation.is_upload()) continue;
-      require(extent_of(operation, *operation.destination));
-      if (operation.source) require(extent_of(operation, *operation.source));
-    }
-    for (const Result& result : expected_of(*step)) require(result.bytes());
-  }
-}
-
-void require_intact(const Captured& capture, binary::Bytes memory) {
-  const auto damage = [](const std::string& what) {
-    return std::runtime_error("the capture is damaged: " + what +
-                              " does not have its hash. If you changed it on purpose, add --edited");
-  };
-  const Progress progress("checking the capture");
-  // Pieces that are alike share their bytes.
-  std::map<std::pair<std::uint64_t, std::uint64_t>, std::string> hashes;
-  for (const record::Piece* piece : capture.pieces()) {
-    Progress::advance(1);
-    if (!piece->at) continue;
-    std::string& hash = hashes[{*piece->at, piece->size}];
-    if (hash.empty()) hash = log::content_hash(memory.subspan(*piece->at, piece->size));
-    if (hash != piece->hash)
-      throw damage(fmt::format("the data at byte {} of {}", *piece->at, capture.memory_file.string()));
-  }
-  std::set<std::filesystem::path> images;
-  for (const auto& [id, code] : capture.kernels) {
-    if (!code.image.empty() && images.insert(code.image).second &&
-        log::content_hash(binary::MappedFile(code.image).bytes()) != code.image.stem())
-      throw damage(code.image);
-  }
-}
-
 // Runs steps, judges their results, and remembers which memory differs from the recorded run's.
 class Verifier {
  public:
   explicit Verifier(Machine& machine) : machine_(machine) {}
 
-  Verdict run(const Step& step) {
+  // `is_close` is asked about a step that does not match. If it says yes, it has put the recorded results in
+  // place.
+  Verdict run(const Step& step, const std::function<bool()>& is_close) {
     expected_ = expected_of(step);
     machine_.save(expected_, before_);
     for (const Operation& operation : step.operations) {
       if (!operation.is_upload()) continue;
       for (const record::Piece& piece : *operation.pieces) set_right(piece);
     }
-    const Verdict verdict = judge(step);
+    const Verdict verdict = judge(step, is_close);
     for (const Result& result : expected_) set_right(result);
+    if (verdict == Verdict::kIsClose) return verdict;
     for (std::size_t index = 0; index < expected_.size(); ++index) {
       const ByteRange range = expected_[index].bytes();
       if (hashes_[index] != expected_[index].hash) wrong_.assign(range.address, range.end(), true);
@@ -190,13 +120,9 @@ class Verifier {
 
  private:
   bool runs_and_matches(const Step& step) {
-    machine_.run(step);
+    machine_.run(step.operations);
     hashes_.clear();
-    for (const Result& result : expected_) {
-      log::ContentHasher hasher;
-      machine_.read(result.bytes(), [&](binary::Bytes piece) { hasher.add(piece); });
-      hashes_.push_back(hasher.hash());
-    }
+    for (const Result& result : expected_) hashes_.push_back(machine_.hash_of(result.bytes()));
     return std::ranges::equal(hashes_, expected_, {}, {}, &Result::hash);
   }
 
@@ -211,9 +137,10 @@ class Verifier {
            });
   }
 
-  Verdict judge(const Step& step) {
+  Verdict judge(const Step& step, const std::function<bool()>& is_close) {
     if (runs_and_matches(step)) return Verdict::kMatches;
     if (takes_wrong_data(step)) return Verdict::kFollows;
+    if (is_close()) return Verdict::kIsClose;
     const std::vector<std::string> first = hashes_;
     bool varies = false;
     for (int rerun = 0; rerun < kReruns; ++rerun) {
@@ -244,7 +171,7 @@ class Report {
   }
 
   // `caveat` is why a step that differs may not be at fault.
-  void add(const Step& step, Verdict verdict, const std::string& caveat) {
+  void add(const Step& step, Verdict verdict, const std::string& caveat, const Differences& tensors) {
     const auto launches =
         static_cast<std::uint64_t>(std::ranges::count_if(step.operations, &Operation::is_launch));
     totals_.launches += launches;
@@ -263,11 +190,19 @@ class Report {
       ++totals_.follows;
     } else if (verdict == Verdict::kDiffers) {
       ++totals_.differs;
-      print_mismatch(step, {"differs", "gives another result than the recorded one, each time" +
-                                           (caveat.empty() ? "" : ", but it " + printable(caveat))});
+      print_mismatch(step, {"differs",
+                            "gives another result than the recorded one, each time" +
+                                (caveat.empty() ? "" : ", but it " + printable(caveat)),
+                            {},
+                            {},
+                            tensors});
     } else if (verdict == Verdict::kVaries) {
       ++totals_.varies;
-      print_mismatch(step, {"varies", "varies from run to run, as atomics make a kernel do"});
+      print_mismatch(step,
+                     {"varies", "varies from run to run, as atomics make a kernel do", {}, {}, tensors});
+    } else if (verdict == Verdict::kIsClose) {
+      has_used_tolerance_ = true;
+      print_mismatch(step, {"close", "is within the tolerance", {}, {}, tensors});
     } else if (verdict == Verdict::kMatchesSometimes) {
       print_mismatch(step, {"matched_on_rerun", "varies from run to run, and a rerun matched"});
     }
@@ -278,6 +213,19 @@ class Report {
     stopped_at_ = name_of(step);
     has_failed_ = error != nullptr;
     if (has_failed_) print_mismatch(step, {"failed", fmt::format("ends the replay: {}", error)});
+  }
+
+  // `error` is empty if it has not faulted this time.
+  void add_fault(const Step& step, const std::string& error) {
+    has_failed_ = true;
+    totals_.launches +=
+        static_cast<std::uint64_t>(std::ranges::count_if(step.operations, &Operation::is_launch));
+    const std::string captured = printable(step.fault);
+    print_mismatch(step,
+                   {"failed", error == step.fault
+                                  ? fmt::format("fails with {}, as it did when it was captured", captured)
+                                  : fmt::format("failed with {} when it was captured, and now {}", captured,
+                                                error.empty() ? "does not" : "with " + error)});
   }
 
   void add_times(const Operation& launch, std::vector<double>& nanoseconds) {
@@ -328,6 +276,7 @@ class Report {
     const auto screen = Progress::step_aside();
     if (as_json_) return print_line(line);
     fmt::print("{} {}\n", name_of(step), line.message);
+    for (const Difference& tensor : line.tensors) fmt::print("  {}\n", tensor.text());
   }
 
   std::string outcome() const {
@@ -337,7 +286,8 @@ class Report {
                          totals_.differs, totals_.varies, totals_.follows);
     }
     if (!has_launch_result_) return kNoResult;
-    return fmt::format("all {} results match{}", results_,
+    return fmt::format("all {} results match{}{}", results_,
+                       has_used_tolerance_ ? " within the tolerance" : "",
                        capture_.missing.empty() ? "" : ", but the capture may lack launches");
   }
 
@@ -375,7 +325,7 @@ class Report {
   std::map<std::uint32_t, std::string> labels_;  // By kernel id.
   Totals totals_;
   std::uint64_t results_ = 0, launches_following_ = 0, launches_without_result_ = 0, steps_with_caveat_ = 0;
-  bool has_launch_result_ = false, has_failed_ = false, has_heading_ = false;
+  bool has_launch_result_ = false, has_failed_ = false, has_heading_ = false, has_used_tolerance_ = false;
   std::string stopped_at_;  // The name of a step that failed.
 };
 
@@ -386,7 +336,8 @@ struct Replay {
   ForeignAddresses foreign;
   Verifier verifier{machine};
   Report report{capture, options.as_json};
-  Machine::Snapshot after = {};  // The step that is being timed.
+  Machine::Snapshot after = {};       // The step that is being timed.
+  std::optional<Logged> logged = {};  // Read when a step first needs it.
 
   void run() {
     const auto timed_steps = static_cast<std::uint64_t>(std::ranges::count_if(
@@ -412,13 +363,47 @@ struct Replay {
     if (!cause.empty()) throw cannot_replay(options, report.name_of(step) + " " + cause);
   }
 
+  // Leaves the recorded results in memory. Returns why the step cannot be compared as numbers, if so.
+  std::string compare_numbers(const Step& step, Differences& differences) {
+    if (step.operations.size() != 1 || first_launch_of(step) == nullptr)
+      return "is not one launch, which a tolerance needs";
+    if (!has_saved_results(step))
+      return "has only the hashes of its results, so a tolerance cannot be applied";
+    if (!logged) logged.emplace(options.folder, capture, capture.launches());
+    verifier.undo();
+    const Footprint footprint(
+        capture, *logged, step, step.operations[0],
+        [this](const ByteRange& range) { return machine.read(range); }, options.dtypes);
+    machine.run(step.operations);
+    const Images actual = footprint.read();
+    verifier.undo();
+    machine.write_results(step);
+    differences = Differences(footprint, actual, footprint.read(), options.tolerance);
+    const std::string lack = differences.lack_of_types();
+    return lack.empty() ? "" : "cannot be compared as numbers: " + lack;
+  }
+
+  void run_faulting_step(const Step& step) try {
+    machine.run(step.operations);
+    report.add_fault(step, "");
+  } catch (const DriverError& error) {
+    report.add_fault(step, error_name(error.result));
+  }
+
   // Returns false if the GPU cannot go on. An edited capture gets no excuse, since the edit is the cause.
   bool run_step(const Step& step) try {
-    const Verdict verdict = verifier.run(step);
+    if (!step.fault.empty()) return run_faulting_step(step), false;
+    Differences tensors;
+    std::string caveat;
+    const Verdict verdict = verifier.run(step, [&] {
+      if (options.tolerance) caveat = compare_numbers(step, tensors);
+      return !tensors.empty() && tensors.match();
+    });
     if (!options.is_edited && (verdict == Verdict::kDiffers || verdict == Verdict::kVaries))
       refuse_if(step, foreign.explain_results(step, machine));
     const bool may_have_excuse = !options.is_edited && verdict == Verdict::kDiffers;
-    report.add(step, verdict, may_have_excuse ? foreign.explain_difference(step) : "");
+    if (may_have_excuse && caveat.empty()) caveat = foreign.explain_difference(step);
+    report.add(step, verdict, verdict == Verdict::kDiffers ? caveat : "", tensors);
     if (options.repeat > 0 && first_launch_of(step) != nullptr) time_step(step);
     return true;
   } catch (const DriverError& error) {
@@ -439,7 +424,7 @@ struct Replay {
     for (std::uint32_t run = 0; run < options.repeat; ++run) {
       Progress::advance(1);
       verifier.undo();
-      const std::vector<double> once = machine.time(step);
+      const std::vector<double> once = machine.time(step.operations);
       for (std::size_t index = 0; index < once.size(); ++index) times[index].push_back(once[index]);
     }
     Machine::restore(after);
@@ -452,12 +437,10 @@ struct Replay {
 }  // namespace
 
 int replay_capture(const ReplayOptions& options) {
-  const Captured capture = Captured::read(options.folder, options.process);
-  require_replayable(capture, options);
-  require_within_regions(capture);
+  const Captured capture = open_capture(options);
   const AddressSpace space(capture);
   const binary::MappedFile memory(capture.memory_file);
-  if (!options.is_edited) require_intact(capture, memory.bytes());
+  require_intact(capture, options, memory.bytes());
 
   Replay replay{capture, options, {capture, memory.bytes(), space}, {capture, memory.bytes(), space}};
   replay.run();

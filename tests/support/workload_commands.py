@@ -29,6 +29,7 @@ NEEDS = WORKLOADS | {
     "torch_nans.py": "triton",
     "torch_pairs.py": "triton",
     "torch_strays.py": "triton",
+    "triton_rms.py": "triton",
     "tvm_mlp.py": "tvm",
 }
 

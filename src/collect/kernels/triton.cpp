@@ -174,6 +174,7 @@ class TritonParameters {
     rank = std::min(rank, real_.size());
     if (is_next(kDescriptorBytes)) {
       add(name, "nvTmaDesc");
+      fields.back().type = type;
     } else {
       add(name + ".base", fmt::format("*{}", element));
       add_each(name + ".base_shape", rank, "i64");
@@ -268,6 +269,7 @@ bool TritonKernel::describe(std::vector<decode::Field>& fields) const {
       field = std::move(declared);
     } else if (field.name.empty()) {
       field.name = declared.name;
+      if (declared.kind == decode::Field::Kind::kOpaque) field.type = declared.type;
     }
   }
   return true;

@@ -1,5 +1,5 @@
 add_library(mock_objects OBJECT driver.cpp graphs.cpp kernels.cpp memory.cpp modules.cpp probes.cpp rare_calls.cpp
-                                streams.cpp transfers.cpp triton_calls.cpp)
+                                streams.cpp transfers.cpp triton_calls.cpp edited_kernels.cpp)
 target_link_libraries(mock_objects PUBLIC kspy_cuda_headers kspy_binary)
 
 function(kspy_mock_library target folder name version)

@@ -139,14 +139,16 @@ Result cuStreamSynchronize(Stream* stream) {
 Result cuStreamSynchronize_ptsz(Stream* stream) { return cuStreamSynchronize(stream); }
 
 Result cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "mock GPU"), 0; }
-Result cuGetErrorName(Result, const char** name) { return *name = "an error of the mock", 0; }
+Result cuGetErrorName(Result result, const char** name) {
+  return *name = result == 700 ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "an error of the mock", 0;
+}
 Result cuTexObjectCreate(std::uint64_t* texture) { return *texture = 1, 0; }
 Result cuEventCreate() { return 0; }
 Result cuEventRecord() { return 0; }
 Result cuEventDestroy_v2() { return 0; }
 Result cuStreamWaitEvent() { return 0; }
 Result cuStreamGetCtx(Stream*, void** context) { return cuCtxGetCurrent(context); }
-Result cuEventElapsedTime(float* milliseconds) { return *milliseconds = 0.002F, 0; }
+Result cuEventElapsedTime(float* milliseconds) { return *milliseconds = 0.002F * kernel_slowness, 0; }
 
 Result cuStreamCreate(Stream** stream, unsigned flags) {
   Stream* spare = spare_stream.exchange(nullptr);

@@ -53,6 +53,7 @@ Result outcome_of(const KernelNodeParams& launch) {
 void run_kernel(const KernelNodeParams& launch) {
   const std::string& name = launch.function->name;
   if (run_probe(launch)) return;
+  run_edited_kernel(launch);
   if (name == "kspy_hash_pages")
     hash_pages(argument<const char*>(launch, 0), argument<std::size_t>(launch, 1),
                argument<std::uint64_t*>(launch, 2));

@@ -84,6 +84,8 @@ Result outcome_of(const KernelNodeParams& launch);
 void run_kernel(const KernelNodeParams& launch);
 // False unless it is one of those that kspy adds for --locate and --check-finite.
 bool run_probe(const KernelNodeParams& launch);
+void run_edited_kernel(const KernelNodeParams& launch);
+extern float kernel_slowness;  // How many times as long as usual the last kernel took.
 void queue_kernel(const Stream& stream, const KernelNodeParams& launch);
 void queue_graph(const Stream& stream, const Graph& executable);
 
@@ -99,6 +101,7 @@ void reset_streams();
 
 // Each has 4 bytes, and starts as zero.
 void* variable_of(Module* module, const std::string& name);
+std::string_view image_of(const Module* module);
 void capture_fill(Stream& stream, const Fill& it);
 void capture_launch(Stream& stream, const KernelNodeParams& launch);
 

@@ -91,6 +91,7 @@ Result get_param(const Function* function, std::size_t index, std::size_t* offse
 
 }  // namespace
 
+std::string_view image_of(const Module* module) { return module->image; }
 void* variable_of(Module* module, const std::string& name) { return &module->variables[name]; }
 
 extern "C" {
