@@ -7,6 +7,11 @@
 namespace kspy::replay {
 namespace {
 
+std::string shortest(double number) {
+  const auto narrow = static_cast<float>(number);
+  return narrow == number ? fmt::to_string(narrow) : fmt::to_string(number);
+}
+
 Difference difference_of(const Part& part, binary::Bytes actual, binary::Bytes expected,
                          std::optional<decode::Tolerance> tolerance) {
   // An index that is off by one is wrong, however large it is.
@@ -38,7 +43,7 @@ std::string Difference::text() const {
   if (max_error)
     line += fmt::format(". Greatest error {:.3g}, relative {:.3g}", *max_error, *max_relative_error);
   if (index) line += fmt::format(". Worst at [{}]", fmt::join(*index, ", "));
-  return actual ? fmt::format("{}: {:.9g}, not {:.9g}", line, *actual, *expected) : line;
+  return actual ? fmt::format("{}: {}, not {}", line, shortest(*actual), shortest(*expected)) : line;
 }
 
 Differences::Differences(const Footprint& footprint, const Images& actual, const Images& expected,

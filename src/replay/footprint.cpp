@@ -139,7 +139,10 @@ class Footprint::Finder {
       if (region == nullptr) continue;
       const ByteRange range = region->bytes();
       held_.assign(range.address, range.end(), region->symbol.empty() ? range : ByteRange());
-      if (!region->symbol.empty() && region->module == launch_.module) variables[region->symbol] = range;
+      // A name with a dollar sign is the compiler's own, as of a string.
+      if (!region->symbol.empty() && region->module == launch_.module &&
+          !binary::has_text(region->symbol, "$"))
+        variables[region->symbol] = range;
     }
     for (const auto& [symbol, range] : variables) add_area({range, symbol, symbol});
   }

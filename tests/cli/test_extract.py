@@ -100,7 +100,12 @@ def test_a_fault_comes_again(driver):
 
 
 def test_freed_memory_that_caused_a_fault_stays_away(mock):
-    capture(mock, "call('cuMemFree_v2', data), scale(data, out)", source("faults"))
+    work = """
+        scale(data, out)
+        call("cuMemFree_v2", data), ctypes.CDLL(None).munmap(data, 4096)
+        scale(data, out)
+        """
+    capture(mock, work)
     extract(mock)
     assert os.listdir(mock.folder / "bug/inputs") == ["arg1.npy"]
     assert "launch.set<uint64_t>(0, 0x" in (mock.folder / "bug/main.cpp").read_text()

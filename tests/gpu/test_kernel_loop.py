@@ -1,4 +1,4 @@
-"""The whole loop on real kernels: capture one, replay it, extract it, and edit it. `-rP` shows each report."""
+"""The whole loop on real kernels: capture, replay, extract and edit. `-rP` shows each report."""
 
 import re
 import shutil
@@ -25,7 +25,8 @@ __global__ void blur(Image image, float bias) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y;
   if (x < Radius || x + Radius >= image.width) return;
   float sum = bias;
-  for (int at = -Radius; at <= Radius; ++at) sum += weights[at + Radius] * image.pixels[y * image.width + x + at];
+  for (int at = -Radius; at <= Radius; ++at)
+    sum += weights[at + Radius] * image.pixels[y * image.width + x + at];
   image.blurred[y * image.width + x] = sum * gains[y % 2];
 }
 

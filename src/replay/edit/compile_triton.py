@@ -131,6 +131,16 @@ class Signature:
         self.constants = constants
         self.constexprs, self.attributes, self.offsets = {}, {}, []
 
+    def follow_renames(self, names):
+        """If as many parameters are new as have gone, they are taken for the same, in order."""
+        hidden = ("global_scratch", "profile_scratch")
+        gone = [name for name in self.entries if name.isidentifier() and name not in (*names, *hidden)]
+        new = [
+            name for name in names if name not in self.entries | self.constants and not self.parts_of(name)
+        ]
+        if len(gone) == len(new):
+            self.entries |= {name: self.entries[old] for name, old in zip(new, gone, strict=True)}
+
     def numbers(self, entry):
         start = entry["offset"]
         return {
@@ -245,6 +255,7 @@ def build(request, folder):
     if kernel is None:
         return {"kernels": constants}
     signature = Signature(request, constants)
+    signature.follow_renames(kernel.arg_names)
     spelled = {each.name: signature.add(each.name, (each.num,), each) for each in kernel.params}
     source = triton.compiler.ASTSource(kernel, spelled, signature.constexprs, signature.attributes)
     options = {name: constants[name] for name in OPTIONS if name in constants}
