@@ -74,16 +74,16 @@ class Machine {
     write(record::Piece{region});
   }
 
-  void write(const record::Piece& piece) {
-    std::uint64_t at = piece.at.value_or(0);
-    for (const auto& [place, size] : places_of(piece.bytes())) {
-      if (piece.at) {
-        KSPY_CUDA(cuMemcpyHtoD, place, &memory_file_[at], size);
-      } else {
-        KSPY_CUDA(cuMemsetD8, place, 0, size);
-      }
-      at += size;
+  void write(std::uint64_t address, binary::Bytes bytes) {
+    for (const auto& [place, size] : places_of({address, bytes.size()})) {
+      KSPY_CUDA(cuMemcpyHtoD, place, bytes.data(), size);
+      bytes = bytes.subspan(size);
     }
+  }
+
+  void write(const record::Piece& piece) {
+    if (piece.at) return write(piece.bytes().address, memory_file_.subspan(*piece.at, piece.size));
+    for (const auto& [place, size] : places_of(piece.bytes())) KSPY_CUDA(cuMemsetD8, place, 0, size);
   }
 
   void write(const std::vector<record::Piece>& pieces) {

@@ -1,7 +1,6 @@
 // Goes through a capture, and stops at some of its launches with memory as they found it.
 #pragma once
 
-#include "replay/footprint.h"
 #include "replay/machine.h"
 #include "replay/opening.h"
 
@@ -26,26 +25,5 @@ void play(const Captured& capture, Machine& machine, std::span<const Operation* 
     machine.write_results(*step);
   }
 }
-
-// What a launch is to leave in its footprint.
-struct Expected {
-  // Where the capture has only hashes, it runs the captured kernel. Memory is then left as the launch leaves
-  // it.
-  Expected(Machine& machine, const Footprint& footprint, const Step& step, const Operation& launch) {
-    const bool is_alone = step.operations.size() == 1;
-    is_alone&& has_saved_results(step) ? machine.write_results(step) : machine.run(launch);
-    images = footprint.read();
-    const auto has_hash = [&](const Result& result) {
-      return machine.hash_of(result.bytes()) == result.hash;
-    };
-    if (is_alone && !has_saved_results(step) && !std::ranges::all_of(step.results, has_hash))
-      caveat =
-          "the expected results are what the captured kernel gives now. The capture has only the hashes of "
-          "its own, which differ";
-  }
-
-  Images images;
-  std::string caveat;
-};
 
 }  // namespace kspy::replay

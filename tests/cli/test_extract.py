@@ -52,6 +52,14 @@ def test_a_reproducer_runs_and_checks(driver):
     assert "was to stay as it was" in run(driver, status=1)
 
 
+def test_results_that_were_there_already_are_cleared(driver):
+    capture(driver, "upload(floats(*[5] * 8), out), scale(data, out, 6), scale(data, out, 6)")
+    extract(driver, "--seq", "1")
+    assert array(driver, "inputs/arg1").tolist() == [0] * 6 + [5] * 2
+    assert array(driver, "expected/arg1").tolist() == [3, 6, 9, 12, 15, 18, 5, 5]
+    run(driver)
+
+
 def test_a_capture_of_hashes_gives_the_same_files(mock):
     capture(mock, "scale(data, data), scale(data, out)")
     extract(mock, "--seq", "1", output="whole")

@@ -153,6 +153,14 @@ def test_each_launch_gets_its_captured_inputs(driver):
     assert "for one kernel" in refusal(driver, "--grid", "2")
 
 
+def test_results_that_were_there_already_are_cleared(driver):
+    capture(driver, "scale(data, out, 6), scale(data, out, 6), scale(out, data)")
+    first, second, third = trials(driver, "--with", "original.cubin")
+    assert "arg1 already held" in second["notes"][1] and first["tensors"] == second["tensors"]
+    assert third["verdict"] == "matches"
+    assert trials(driver, "--seq", "1", "--grid", "4", status=1)[0]["tensors"][0]["differing"] == 2
+
+
 def test_both_are_timed(mock):
     capture(mock)
     (trial,) = trials(mock, "--with", cubin(mock, source("slow")), "--repeat", "7")

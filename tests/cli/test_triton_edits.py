@@ -88,7 +88,7 @@ def test_an_edit_of_the_body_and_of_the_parameters(triton):
     name = edited(triton, ("FLAW: tl.constexpr", "FLAW: tl.constexpr, MORE: tl.constexpr"))
     assert "has no argument MORE" in replay(triton, name, status=2)
     replay(triton, name, "--constant", "MORE=1")
-    replay(triton, edited(triton, ("columns", "width"), ("x_ptr, w_ptr", "w_ptr, x_ptr")))
+    replay(triton, edited(triton, ("columns", "width")))
 
 
 def test_constants_and_options(triton):

@@ -127,6 +127,8 @@ def test_a_triton_kernel(tracer):
     replay(tracer, 0, *source, command[1], "--constant", "num_warps=8", "--rtol", "1e-4")
     (tracer.folder / "edited.py").write_text(command[1].read_text().replace("columns + eps)", "BLOCK + eps)"))
     replay(tracer, 1, *source, "edited.py", "--rtol", "1e-4")
+    (tracer.folder / "edited.py").write_text(command[1].read_text().replace("x_ptr, w_ptr", "w_ptr, x_ptr"))
+    replay(tracer, 0, *source, "edited.py", "--rtol", "1e-5")
 
 
 def test_a_triton_kernel_with_descriptors(tracer):

@@ -139,7 +139,7 @@ class Signature:
             name for name in names if name not in self.entries | self.constants and not self.parts_of(name)
         ]
         if len(gone) == len(new):
-            self.entries |= {name: self.entries[old] for name, old in zip(new, gone, strict=True)}
+            self.entries |= {name: self.entries[gone[at]] for at, name in enumerate(new)}
 
     def numbers(self, entry):
         start = entry["offset"]

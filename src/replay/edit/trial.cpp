@@ -4,6 +4,7 @@
 #include "record/writer.h"
 #include "replay/differences.h"
 #include "replay/edit/variant.h"
+#include "replay/expected.h"
 #include "replay/player.h"
 
 namespace kspy::replay {
@@ -86,7 +87,7 @@ double quantile(std::vector<double> values, double share) {
 // One launch, from the moment at which memory is as it found it.
 class Bench {
  public:
-  Bench(const ReplayOptions& options, Machine& machine, Machine::Snapshot& before, const Footprint& footprint,
+  Bench(const ReplayOptions& options, Machine& machine, Machine::Snapshot& before, Footprint& footprint,
         const Operation& launch, Variant variant, Trial& trial)
       : options_(options),
         machine_(machine),
@@ -95,10 +96,6 @@ class Bench {
         launch_(launch),
         variant_(std::move(variant)),
         trial_(trial) {
-    std::vector<Result> ranges;
-    for (const Area& area : footprint.areas)
-      ranges.push_back({{record::Address(area.range.address), area.range.size}});
-    machine.save(ranges, before);
     trial.notes = variant_.notes;
     trial.captured = side_of(launch);
     trial.changed = side_of(variant_.launch);
@@ -112,22 +109,33 @@ class Bench {
   // After a fault, the GPU cannot go on.
   void run(const Step& step) {
     if (!step.fault.empty()) {
+      save_inputs();
       if (result_of(variant_.launch))
         trial_.message =
             fmt::format("it no longer fails with {}, but the capture has no results to compare", step.fault);
       return;
     }
     const Expected expected(machine_, footprint_, step, launch_);
-    if (!expected.caveat.empty()) trial_.notes.push_back(expected.caveat);
+    if (!expected.note.empty()) trial_.notes.push_back(expected.note);
+    save_inputs();
     const std::optional<Differences> differences = differences_with_enough_shared(expected.images);
     if (!differences) return;
     trial_.tensors = *differences;
     judge(*differences, expected.images);
     time();
     Machine::restore(before_);
+    if (expected.has_cleared) change_memory(machine_, footprint_, footprint_.before, expected.images);
   }
 
  private:
+  void save_inputs() {
+    std::vector<Result> ranges(footprint_.areas.size());
+    std::ranges::transform(footprint_.areas, ranges.begin(), [](const Area& area) {
+      return Result{{record::Address(area.range.address), area.range.size}};
+    });
+    machine_.save(ranges, before_);
+  }
+
   Side side_of(const Operation& launch) const {
     const auto attribute = [&](CUfunction_attribute which) { return machine_.attribute_of(launch, which); };
     return {*launch.grid, *launch.block, attribute(CU_FUNC_ATTRIBUTE_NUM_REGS),
@@ -246,7 +254,7 @@ class Bench {
   const ReplayOptions& options_;
   Machine& machine_;
   Machine::Snapshot& before_;
-  const Footprint& footprint_;
+  Footprint& footprint_;
   const Operation& launch_;
   Variant variant_;
   Trial& trial_;
@@ -377,7 +385,7 @@ int try_changes(const ReplayOptions& options) {
     if (const std::uint32_t id = *launch.kernel_id; builds.contains(id))
       variant = loaded.try_emplace(id, builds.at(id), changes.file, capture, launch, machine)
                     .first->second.variant_of(edited, changes);
-    const Footprint footprint(
+    Footprint footprint(
         capture, logged, step, launch, [&](const ByteRange& range) { return machine.read(range); },
         options.dtypes);
     Trial trial{*launch.seq, label_of(capture, launch)};

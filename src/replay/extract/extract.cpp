@@ -4,6 +4,7 @@
 #include "binary/kernel_query.h"
 #include "binary/mapped_file.h"
 #include "record/captured_memory.h"
+#include "replay/expected.h"
 #include "replay/extract/source.h"
 #include "replay/player.h"
 
@@ -48,10 +49,10 @@ struct Extracted {
   std::string fault;
 };
 
-// False unless the capture has all the bytes.
+// False if it takes the GPU.
 bool read_from_capture(const Captured& capture, const Logged& logged, const Operation& launch,
                        const CaptureOptions& options, Extracted& found) {
-  struct Unknown {};
+  struct Unknown : std::exception {};
   record::CapturedMemory memory(capture);
   const auto read = [&](const ByteRange& range) {
     std::optional<std::vector<std::byte>> bytes = memory.read(range);
@@ -68,7 +69,8 @@ bool read_from_capture(const Captured& capture, const Logged& logged, const Oper
       found.fault = step->fault;
       memory.apply(event);
       if (found.fault.empty()) found.after = found.footprint->read();
-      return true;
+      return !found.fault.empty() || found.after != found.footprint->before ||
+             !Expected::may_clear(*found.footprint);
     } catch (const Unknown&) {
       break;
     }
@@ -88,7 +90,7 @@ void read_from_gpu(const Captured& capture, binary::Bytes memory_file, const Log
     try {
       if (!found.fault.empty()) return false;
       Expected expected(machine, *found.footprint, step, launch);
-      if (!expected.caveat.empty()) say_text(expected.caveat);
+      if (!expected.note.empty()) say_text(expected.note);
       found.after = std::move(expected.images);
     } catch (const DriverError& error) {
       // A graph's fault does not say in which kernel it was.

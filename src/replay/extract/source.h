@@ -23,7 +23,9 @@ struct Reproducer {
   std::string fault;
   std::vector<SavedPart> parts = {};
 
-  std::string code_file() const { return code.image.extension() == ".ptx" ? "kernel.ptx" : "kernel.cubin"; }
+  std::string_view code_file() const {
+    return code.image.extension() == ".ptx" ? "kernel.ptx" : "kernel.cubin";
+  }
   std::string source() const;
 };
 
