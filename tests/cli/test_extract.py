@@ -8,7 +8,7 @@ import numpy
 import pytest
 from edited_kernels import SCALED, capture, compiled, keep_only_hashes, rewrite, source, with_tensors
 
-from harness import TESTS
+from harness import PROGRAMS, TESTS
 
 
 def extract(tracer, *options, status=0, output="bug", env=None):
@@ -149,3 +149,17 @@ def test_which_launch_and_which_folder(mock):
     assert "the first of 2 launches" in extract(mock, "--kernel", "scaled").stderr
     for taken in ("bug", "original.cubin", "cap"):
         assert "is not an empty folder" in extract(mock, "--seq", "0", output=taken, status=2).stderr
+
+
+def test_a_small_capture_with_pointers_in_memory(driver):
+    work = """
+        rows = [upload(floats(value)) for value in (1, 2, 4)]
+        table = upload(b"".join(map(bytes, rows)))
+        scale(data, out)
+        launch(load("add_rows", image("captured.fatbin")), bytes(table) + struct.pack("i4x", 3))
+        """
+    capture(driver, work, options={"kernel": "add_rows"})
+    driver.kspy("replay", "cap", "--with", PROGRAMS / "captured.fatbin")
+    extract(driver, "--dtype", "indirect1=float32")
+    assert array(driver, "expected/indirect1").tolist() == [7]
+    run(driver)
