@@ -101,7 +101,8 @@ void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
   dataflow.flag("--memory", options.memory, "Record copies, memsets and allocations too");
   dataflow.flag("--hash", options.hash,
                 "Record what each launch wrote, as hashes, for kspy diff and kspy export");
-  dataflow.path("--capture", "DIR", options.capture, "Save all that kspy replay needs, the log included");
+  dataflow.path("--capture", "DIR", options.capture,
+                "Save all that kspy replay needs of the selected launches. Implies --tensors");
   dataflow.size("--max-capture", options.max_capture,
                 "The most of a process's GPU memory to hold or save (default 20GB)",
                 &options.is_max_capture_given);

@@ -43,24 +43,37 @@ class LaunchFilter {
   // False if none of the next few launches can be selected, whatever their names.
   bool may_select_soon() const {
     constexpr std::uint64_t kFew = 16;
+    return !is_paused_ && launches_until_next() < kFew;
+  }
+
+  // At least this many launches will pass before one is selected.
+  std::uint64_t launches_until_next() const {
     const std::uint64_t matches_to_go =
         matches_ < options_.skip
             ? options_.skip - matches_
             : (options_.every - (matches_ - options_.skip) % options_.every) % options_.every;
-    return !is_paused_ && !is_over() && next_seq_ + kFew > options_.seq.first && matches_to_go < kFew;
+    return is_over() ? UINT64_MAX
+                     : std::max(matches_to_go, options_.seq.first - std::min(options_.seq.first, next_seq_));
+  }
+
+  bool is_in_layer(const Launch& launch) const {
+    return options_.layers.empty() ||
+           std::ranges::any_of(options_.layers, [&](const record::PathQuery& query) {
+             return launch.origin.tensors && query.matches(launch.origin.tensors->layer);
+           });
+  }
+
+  // By --layer, --range and --gemm.
+  bool is_in_place(const Launch& launch) const {
+    return (!options_.gemm_only || launch.gemm) &&
+           (options_.ranges.empty() || (launch.origin.ranges && launch.origin.ranges->is_selected)) &&
+           is_in_layer(launch);
   }
 
  private:
   void select(Launch& launch) {
-    const bool is_in_range =
-        options_.ranges.empty() || (launch.origin.ranges && launch.origin.ranges->is_selected);
     if (!options_.layers.empty() && launch.origin.tensors) layers_.add(launch.origin.tensors->layer);
-    const auto has_layer = [&](const record::PathQuery& query) {
-      return launch.origin.tensors && query.matches(launch.origin.tensors->layer);
-    };
-    const bool is_wanted = !is_paused_ && launch.kernel->is_selected &&
-                           (!options_.gemm_only || launch.gemm) && is_in_range &&
-                           (options_.layers.empty() || std::ranges::any_of(options_.layers, has_layer));
+    const bool is_wanted = !is_paused_ && launch.kernel->is_selected && is_in_place(launch);
     // A node that is being captured has no number, so a selection by number cannot mean that node.
     launch.is_selected = is_wanted && launch.is_graph_capture() && !selects_by_number();
     if (!is_wanted || launch.is_graph_capture() || launch.seq < options_.seq.first ||

@@ -8,10 +8,10 @@ void TraceOptions::settle() {
   if (last > 0 && (memory || !capture.empty()))
     throw std::invalid_argument(
         "--last drops the earlier records that --memory and --capture need, so it goes with neither");
-  // A captured launch is of most use with its tensors, its layer and its line.
+  // A captured launch is of most use with its tensors and its layer.
   tensors = tensors || !layers.empty() || !capture.empty() || checks_data() || check || check_bounds;
   ops = ops || tensors;
-  stack = stack || locate || !capture.empty() || checks_data() || check || check_bounds;
+  stack = stack || locate || checks_data() || check || check_bounds;
   if (capture.empty()) return;
   if (!output.empty() || !code.empty())
     throw std::invalid_argument(
@@ -20,7 +20,12 @@ void TraceOptions::settle() {
   for (const char c : capture) output.append(c == '%' ? 2 : 1, c);
   output += "/log.jsonl";
   code = capture + "/code";
-  memory = hash = true;
+  const bool selects = !kernels.empty() || !layers.empty() || !ranges.empty() || gemm_only || count ||
+                       skip > 0 || every > 1 || seq != record::SeqRange();
+  hash = hash || !selects;
+  memory = memory || hash;
+  // A small capture gets only Python's stacks, since unwinding would slow every launch.
+  stack = stack || hash;
 }
 
 std::vector<std::string> TraceOptions::checks() const {

@@ -68,7 +68,7 @@ struct TraceOptions : record::LaunchQueries {
 
   bool memory = false;
   bool hash = false;
-  std::string capture;  // It sets `output`, `code`, `memory` and `hash`.
+  std::string capture;  // It sets `output` and `code`, and without a selection `memory` and `hash`.
   std::uint64_t max_capture = 20'000'000'000;
   bool is_max_capture_given = false;
 
@@ -89,6 +89,10 @@ struct TraceOptions : record::LaunchQueries {
   // The checking options that are on, as the user spells them.
   std::vector<std::string> checks() const;
 
+  bool has_small_capture() const { return !capture.empty() && !hash; }
+  bool mirrors_memory() const { return hash || !capture.empty(); }
+  // Many launches wait for the collector's answer, and for nothing else.
+  bool asks_often() const { return scans() || (has_small_capture() && !layers.empty()); }
   bool shows_data() const { return stats || !values.empty(); }
   bool checks_data() const { return check_finite || check_infinities; }
   bool shows_pointer_data() const { return shows_data() && arguments != ArgumentDetail::kNone; }

@@ -185,7 +185,7 @@ void Session::sleep(std::int64_t idle_ns) {
     trace_->rest();
     malloc_trim(0);
   }
-  if (has_news_ || (options_.scans() && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
+  if (has_news_ || (options_.asks_often() && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
   is_dozing_ = idle_ns > kDozeAfter && !ring_.has_unread() && !trace_->locator().has_work();
   ring_.sleep(is_dozing_ ? 2 * kSecond : idle_ns < 100 * kMillisecond ? kMillisecond : 4 * kMillisecond);
   is_dozing_ = false;

@@ -103,9 +103,7 @@ decode::Array View::gather(std::span<const std::byte> memory) const {
   return array;
 }
 
-Pieces::Pieces(const View& view) : size(view.span_bytes()), packed(view) {
-  // Each read is a round trip to the program, which is taken to cost as much as copying this.
-  constexpr std::uint64_t kCostOfRead = 256 << 10;
+Pieces::Pieces(const View& view, std::uint64_t cost_of_piece) : size(view.span_bytes()), packed(view) {
   constexpr std::uint64_t kMaxPieces = 1 << 16;
   std::vector<std::size_t> axes(view.shape.size());
   std::iota(axes.begin(), axes.end(), 0);
@@ -114,12 +112,12 @@ Pieces::Pieces(const View& view) : size(view.span_bytes()), packed(view) {
   // Splits along the widest axes, as many of them as is cheapest.
   View piece = view;
   std::uint64_t count = 1;
-  std::uint64_t least_cost = kCostOfRead + size;
+  std::uint64_t least_cost = cost_of_piece + size;
   std::size_t splits = 0;
   for (std::size_t index = 0; index < axes.size(); ++index) {
     count = capped_product(count, std::exchange(piece.shape[axes[index]], 1));
     if (count == 0 || count > kMaxPieces) break;
-    const std::uint64_t cost = capped_product(count, kCostOfRead + piece.span_bytes());
+    const std::uint64_t cost = capped_product(count, cost_of_piece + piece.span_bytes());
     if (cost >= least_cost) continue;
     least_cost = cost;
     size = piece.span_bytes();

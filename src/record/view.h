@@ -33,7 +33,9 @@ struct View {
 
 // The parts of a view's memory that are worth reading. They leave out its wide gaps.
 struct Pieces {
-  explicit Pieces(const View& view);
+  // Each piece is taken to cost as much as that many more bytes. The default is for a round trip to the
+  // program.
+  explicit Pieces(const View& view, std::uint64_t cost_of_piece = 256 << 10);
 
   std::vector<std::uint64_t> offsets = {0};  // In bytes.
   std::uint64_t size;                        // Of each.

@@ -5,19 +5,9 @@
 #include "collect/status_names.h"
 #include "log/disk.h"
 #include "record/capture.h"
-#include "watch/memory_mirror.h"
-#include "watch/part.h"
+#include "watch/writes.h"
 
 namespace kspy::watch {
-
-// The buffers that the launches point into.
-inline std::vector<ByteRange> buffers_of(std::span<const Launch> launches) {
-  std::set<ByteRange> ranges;
-  for (const Launch& launch : launches) {
-    for (const Binding& binding : launch.bindings) ranges.insert(binding.buffer.range());
-  }
-  return {ranges.begin(), ranges.end()};
-}
 
 inline record::Range describe(ByteRange range) { return {record::Address(range.address), range.size}; }
 

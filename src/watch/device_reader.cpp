@@ -85,6 +85,14 @@ std::vector<ByteRange> DeviceReader::find_variables(std::uint64_t function,
   return places;
 }
 
+void DeviceReader::add_node(std::initializer_list<wire::Bytes> pieces) {
+  std::vector<std::byte> details;
+  for (const wire::Bytes piece : pieces) details.insert(details.end(), piece.begin(), piece.end());
+  if (details.size() > kMaxDetailBytes) throw CannotRead("a graph's kernel has too many parameters");
+  std::byte answer{};
+  command({wire::Action::kAddNode}, details, std::span(&answer, 0));
+}
+
 void DeviceReader::read_into(std::uint64_t address, std::span<std::byte> bytes) {
   for (std::uint64_t done = 0; done < bytes.size(); done += wire::kBulkBytes) {
     const auto piece = bytes.subspan(done, std::min(bytes.size() - done, wire::kBulkBytes));

@@ -1,6 +1,6 @@
-// --hash, which --capture builds on. Around each watched call it brings the mirror up to date: what changed
-// before the call is its starting state, and what changed during the call is its writes. The library lets one
-// such call run at a time.
+// --hash, on which a capture of a whole run builds. Around each watched call it brings the mirror up to date:
+// what changed before the call is its starting state, and what changed during the call is its writes. The
+// library lets one such call run at a time.
 #include "watch/capture.h"
 #include "watch/launch_data.h"
 
@@ -10,84 +10,12 @@ namespace {
 constexpr const char* kUnscannedOutput =
     "a pointer leads to a graph's allocation, a variable, or memory of another process or GPU";
 
-bool any_overlaps(const std::vector<ByteRange>& ranges, ByteRange other) {
-  return std::ranges::any_of(ranges, [&](const ByteRange& range) { return range.overlaps(other); });
-}
-
-// What the call's arguments point into, and what a graph's copies and memsets name.
-std::vector<ByteRange> own_ranges(const WatchedCall& call) {
-  std::vector<ByteRange> ranges = buffers_of(call.launches);
-  if (call.graph == nullptr) return ranges;
-  for (const collect::GraphNode& node : call.graph->nodes) {
-    const BoundTransfer& transfer = node.transfer;
-    if (transfer.source_buffer) ranges.push_back(transfer.range_of(transfer.source));
-    if (transfer.destination_buffer) ranges.push_back(transfer.range_of(transfer.destination));
-  }
-  return ranges;
-}
-
 // The program may have mapped a multicast object, from which a plain load is undefined.
 bool is_plain_memory(const Buffer& allocation, const BufferMap& buffers) {
   if (allocation.reservation == 0) return true;
   const Buffer* first = buffers.find(allocation.address);
   return (first != nullptr && first->is_tensor) ||
          buffers.boundary_after(allocation.address) < allocation.address + allocation.size;
-}
-
-// Joins runs of changed bytes into ranges of one buffer each. A range does not run past any of `pointers`.
-std::vector<ByteRange> join_runs(const std::vector<ByteRange>& runs, const BufferMap& buffers,
-                                 std::vector<std::uint64_t> pointers) {
-  constexpr std::uint64_t kMaxGap = std::uint64_t{1} << 20;
-  std::ranges::sort(pointers);
-  std::vector<ByteRange> joined;
-  std::uint64_t limit = 0;  // Where the last range must end.
-  for (const ByteRange& run : runs) {
-    for (std::uint64_t at = run.address; at < run.end(); at = joined.back().end()) {
-      // Memory in no buffer is a module's variable, and what lies between two of those is not ours.
-      const std::uint64_t max_gap = buffers.find(at) != nullptr ? kMaxGap : 1;
-      if (at >= limit || at - joined.back().end() >= max_gap) {
-        const auto pointer = std::ranges::upper_bound(pointers, at);
-        limit = std::min(buffers.boundary_after(at), pointer != pointers.end() ? *pointer : UINT64_MAX);
-        joined.push_back({at, 0});
-      }
-      joined.back().size = std::min(run.end(), limit) - joined.back().address;
-    }
-  }
-  return joined;
-}
-
-// Tables of pointers and descriptors are small, and would differ between any two runs.
-std::string hash_without_addresses(ByteRange range, const BufferMap& buffers, const MemoryMirror& mirror) {
-  if (range.size > wire::kPageBytes) return mirror.hash_of(range);
-  std::vector<std::byte> bytes;
-  mirror.read(range, [&](wire::Bytes piece) { bytes.insert(bytes.end(), piece.begin(), piece.end()); });
-  for (std::uint64_t at = -range.address % decode::kAddressSize; at + decode::kAddressSize <= bytes.size();
-       at += decode::kAddressSize) {
-    const auto word = decode::load<std::uint64_t>(&bytes[at]);
-    if (const Buffer* buffer = buffers.find(word))
-      std::ranges::copy(wire::bytes_of(word - buffer->address), &bytes[at]);
-  }
-  return log::content_hash(bytes);
-}
-
-// The offset of the launch's pointer into that buffer that `address` is nearest behind.
-std::optional<std::uint32_t> pointer_before(std::uint64_t address, const Buffer& buffer,
-                                            const Launch& launch) {
-  std::optional<std::uint32_t> nearest;
-  for (const Binding& binding : launch.bindings) {
-    const std::uint64_t pointer = launch.word_at(binding.offset);
-    if (binding.buffer.id != buffer.id || pointer > address) continue;
-    if (!nearest || pointer > launch.word_at(*nearest)) nearest = binding.offset;
-  }
-  return nearest;
-}
-
-void mark_unhashed(std::span<Launch> launches, const std::string& reason) {
-  for (Launch& launch : launches) {
-    record::Observation& seen = launch.observe();
-    if (std::exchange(seen.unhashed, true) || seen.skipped.ends_with(reason)) continue;
-    seen.skipped += (seen.skipped.empty() ? "" : "; ") + ("writes were not seen: " + reason);
-  }
 }
 
 class Hashes final : public Part {
@@ -249,43 +177,6 @@ class Hashes final : public Part {
     return starting;
   }
 
-  // Gives the call's last selected launch its `writes`, and the hashes of its buffers.
-  void describe_writes(const std::vector<ByteRange>& changed, const WatchedCall& call) {
-    constexpr std::uint64_t kMaxHashedBuffer = std::uint64_t{256} << 20;
-    std::map<std::uint64_t, std::string> hash_by_buffer;
-    const auto hash_of = [&](const Buffer& buffer) -> std::string {
-      if (buffer.size > kMaxHashedBuffer || !mirror_.is_current(buffer.range())) return "";
-      std::string& hash = hash_by_buffer[buffer.id];
-      if (hash.empty()) hash = hash_without_addresses(buffer.range(), buffers_, mirror_);
-      return hash;
-    };
-    Launch& launch =
-        *std::ranges::find(call.launches.rbegin(), call.launches.rend(), true, &Launch::is_selected);
-    collect::Observation& seen = launch.observe();
-    const std::vector<ByteRange> own = own_ranges(call);
-    std::vector<record::Write>& writes = seen.writes.emplace();
-    for (const ByteRange& range : changed) {
-      record::Write& write = writes.emplace_back(record::Write{{record::Address(range.address)}, range.size});
-      write.hash = hash_without_addresses(range, buffers_, mirror_);
-      const Buffer* buffer = buffers_.find(range.address);
-      if (buffer != nullptr) {
-        write.buffer = buffer->describe(range.address);
-        write.buffer_hash = hash_of(*buffer);
-        if (call.graph == nullptr) write.param = pointer_before(range.address, *buffer, launch);
-      }
-      if (write.param) continue;
-      write.indirect = !any_overlaps(own, range);
-      write.inferred = (buffer != nullptr && buffer->is_host()) || (write.indirect && has_unwatched_work_);
-    }
-    if (call.graph != nullptr) {
-      seen.writes_of = "graph";
-      return;
-    }
-    for (const auto& [offset, buffer] : launch.bindings) {
-      if (!buffer.is_freed) seen.pointers[offset].hash = hash_of(buffer);
-    }
-  }
-
   // A pointer that no kernel could write through is harmless: libraries leave stale ones in parameters.
   bool has_unscanned_output(const Launch& launch, DeviceReader& device) {
     if (!launch.has_arguments()) return false;
@@ -311,13 +202,9 @@ class Hashes final : public Part {
   void after_launches(WatchedCall& call, const std::vector<ByteRange>& scanned) {
     if (call.graph == nullptr && call.launches.front().is_in_graph())
       throw CannotRead("a graph was destroyed while it ran");
-    std::vector<std::uint64_t> pointers;
-    for (const Launch& launch : call.launches) {
-      for (const Binding& binding : launch.bindings) pointers.push_back(launch.word_at(binding.offset));
-    }
-    const std::vector<ByteRange> changed =
-        join_runs(mirror_.refresh(scanned, call.device, max_bytes_).runs, buffers_, pointers);
-    describe_writes(changed, call);
+    const std::vector<ByteRange> changed = join_runs(mirror_.refresh(scanned, call.device, max_bytes_).runs,
+                                                     buffers_, pointers_of(call.launches));
+    describe_writes(changed, call, buffers_, mirror_, has_unwatched_work_);
     const auto is_incomplete = [&](const Launch& launch) {
       return has_unscanned_output(launch, call.device);
     };

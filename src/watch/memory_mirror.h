@@ -10,6 +10,7 @@ namespace kspy::watch {
 
 using wire::kPageBytes;
 
+// A copy shares the pages, so it is cheap.
 class MemoryMirror {
  public:
   struct Changes {
@@ -91,13 +92,13 @@ class MemoryMirror {
     // Buffers are aligned to at least this, so no run covers one that was left alone.
     constexpr std::uint64_t kBlockBytes = 256;
     constexpr std::uint64_t kWord = 4;
-    std::vector<std::byte>& page = pages_[address];
-    for (const ByteRange& run : changed_runs(page.empty() ? kZeros : wire::Bytes(page), bytes, kBlockBytes)) {
+    auto& page = pages_[address];
+    for (const ByteRange& run : changed_runs(page ? wire::Bytes(*page) : kZeros, bytes, kBlockBytes)) {
       const std::uint64_t begin = run.address / kWord * kWord;
       runs.push_back(
           {address + begin, std::min((run.end() + kWord - 1) / kWord * kWord, bytes.size()) - begin});
     }
-    page.assign(bytes.begin(), bytes.end());
+    page = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
   }
 
   void erase_regions(ByteRange overlapped) {
@@ -154,14 +155,15 @@ class MemoryMirror {
     const auto above = pages_.upper_bound(address);
     if (above != pages_.begin()) {
       const auto& [begin, page] = *std::prev(above);
-      if (address - begin < page.size()) return wire::Bytes(page).subspan(address - begin);
+      if (address - begin < page->size()) return wire::Bytes(*page).subspan(address - begin);
     }
     return wire::Bytes(kZeros).first(
         std::min(kZeros.size(), above != pages_.end() ? above->first - address : UINT64_MAX));
   }
 
   RangeMap<Mirrored> regions_;
-  std::map<std::uint64_t, std::vector<std::byte>> pages_;  // Those that are not all zeros, by address.
+  // Those that are not all zeros, by address.
+  std::map<std::uint64_t, std::shared_ptr<const std::vector<std::byte>>> pages_;
   RangeMap<bool> current_;
 };
 

@@ -14,6 +14,7 @@ struct WatchedCall {
   DeviceReader device;
   std::span<Launch> launches;  // Several for a graph replay, and none for a copy or a memset.
   const Graph* graph;          // Null unless the call is a graph replay.
+  bool wants_part = false;     // A Part sets it to have the next part of a split graph run.
 
   void skip(const std::string& reason) const {
     for (Launch& launch : launches) launch.observe().skipped = reason;
@@ -57,6 +58,8 @@ class Part {
   // The stream is idle, and the call has a selected launch or is a copy or a memset.
   virtual void before(WatchedCall& /*call*/) {}
   virtual void after(WatchedCall& /*call*/) {}
+  // Comes between those two, each time that `wants_part` was set. The wait may have failed.
+  virtual void between_parts(WatchedCall& /*call*/) {}
   // Either of these can take the place of after(), and miss() that of before() too.
   virtual void miss(WatchedCall& /*call*/, const std::string& /*reason*/) {}
   virtual void on_refusal(const WatchedCall& /*call*/) {}
@@ -85,6 +88,7 @@ class Part {
 };
 
 std::unique_ptr<Part> make_hashes(TraceState& trace);
+std::unique_ptr<Part> make_small_capture(TraceState& trace);
 std::unique_ptr<Part> make_pointer_values(const TraceState& trace);
 // `scans` is null if the process has no pinned area.
 std::unique_ptr<Part> make_finite_check(TraceState& trace, ScanQueue* scans);

@@ -66,6 +66,7 @@ class Watcher final : public collect::Observer {
  public:
   explicit Watcher(TraceState& trace) : trace_(trace), options_(trace.options) {
     if (options_.hash) parts_.push_back(make_hashes(trace));
+    if (options_.has_small_capture()) parts_.push_back(make_small_capture(trace));
     if (options_.shows_pointer_data()) parts_.push_back(make_pointer_values(trace));
     if (options_.shows_data()) parts_.push_back(std::make_unique<OperandValues>(trace));
     if (wire::PinnedArea* area = trace.channel.pinned()) scans_ = std::make_unique<ScanQueue>(*area);
@@ -84,6 +85,10 @@ class Watcher final : public collect::Observer {
     if (!launches.empty() && launches.front().awaits_outputs())
       launches.front().origin.tensors->call->awaited_since_us = 0;
     if (event.moment == Moment::kBegin && event.status == 0) return answer_begin(call);
+    if (event.moment == Moment::kBetweenParts) {
+      tell(&Part::between_parts, call);
+      return call.device.conclude(call.wants_part ? Action::kRunPart : Action::kFollow);
+    }
     for (Launch& launch : launches)
       launch.was_awaited = event.moment == Moment::kReadyAfter && event.status == 0;
     if (event.status == wire::kWaitTimedOut) tell(&Part::on_unwatched_work);
@@ -95,7 +100,7 @@ class Watcher final : public collect::Observer {
     } else if (event.status != 0 && has_selected(launches)) {
       fail(call);
     }
-    call.device.conclude(next_after(event));
+    call.device.conclude(call.wants_part ? Action::kRunPart : next_after(event));
   }
 
   void watch_transfer(const wire::WatchEvent& event) override {
@@ -213,9 +218,30 @@ class Watcher final : public collect::Observer {
     const Action action = begin(call);
     const bool is_scanned = options_.scans() && has_selected(call.launches) &&
                             !call.launches.front().is_graph_capture() && has_log();
-    call.device.conclude(action, is_scanned ? plan_scans(call) : wire::kNoScanJob);
+    call.device.conclude(action, is_scanned ? plan_scans(call) : wire::kNoScanJob, unwatched_until(call));
     tell(&Part::catch_up);
     trace_.log.release_ready();
+  }
+
+  // Each launch takes at least one cell of the ring, so its position bounds how many have come since this
+  // one.
+  std::uint64_t unwatched_until(const WatchedCall& call) const {
+    if (!options_.has_small_capture() || call.launches.empty()) return 0;
+    const std::uint64_t launches = std::min<std::uint64_t>(trace_.filter.launches_until_next(), UINT32_MAX);
+    return call.event.position + (1 + launches) * wire::kCellBytes;
+  }
+
+  // Spares later launches the question, where that is sure to have the same answer.
+  Action excuse(const WatchedCall& call) const {
+    const collect::LaunchFilter& filter = trace_.filter;
+    // A graph's nodes keep their layers, but take each replay's ranges and XLA's module.
+    const auto may_be_selected = [&](const Launch& launch) {
+      return launch.kernel->is_selected &&
+             (call.graph == nullptr || launch.origin.hlo || filter.is_in_layer(launch));
+    };
+    if (filter.is_over() || std::ranges::none_of(call.launches, may_be_selected)) return Action::kNeverAsk;
+    return call.graph == nullptr && !filter.is_in_place(call.launches.front()) ? Action::kNeverAskHere
+                                                                               : Action::kProceed;
   }
 
   Action begin(WatchedCall& call) {
@@ -228,11 +254,12 @@ class Watcher final : public collect::Observer {
     if (has_collective) tell(&Part::on_unwatched_work);
     if (!has_selected(call.launches)) {
       if (unselected == Action::kWait) return has_collective ? Action::kProceed : Action::kWait;
+      if (options_.has_small_capture()) return excuse(call);
       const bool is_left_to_gemm = options_.gemm_only && !options_.sync;
       const bool is_never_selected = trace_.filter.is_over() || !first.kernel->is_selected;
       return is_never_selected || is_left_to_gemm ? Action::kNeverAsk : Action::kProceed;
     }
-    if (!options_.sync && !options_.hash && !options_.shows_data() && options_.scans())
+    if (!options_.sync && !options_.mirrors_memory() && !options_.shows_data() && options_.scans())
       return Action::kProceed;
     if (has_collective) {
       miss(call, "waiting for a collective could hang it");
@@ -241,7 +268,7 @@ class Watcher final : public collect::Observer {
     if (first.is_in_graph() && options_.shows_data())
       call.skip("data cannot be read between the kernels of a graph");
     const bool has_own_data = !first.is_in_graph() && !first.gemm;
-    return options_.sync || options_.hash || has_own_data ? Action::kWait : Action::kProceed;
+    return options_.sync || options_.mirrors_memory() || has_own_data ? Action::kWait : Action::kProceed;
   }
 
   // A selected launch has failed, or one of the waits around it.

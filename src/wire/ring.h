@@ -140,7 +140,9 @@ struct CollectorPage {
   bool watches_gemms;
   bool records_transfers;
   bool takes_turns;  // Copies are watched too. Watched calls, and calls that free memory, run one at a time.
+  bool spins;        // Many launches wait for an answer, and for less time than it takes to wake a thread.
   bool records_stacks;
+  bool records_python_stacks;
   bool records_operators;
   bool records_tensors;
   bool records_times;

@@ -15,9 +15,8 @@ bool RingWriter::wait_until(Condition condition) {
   control.waiters.fetch_add(1);
   control.doorbell.fetch_add(1);
   futex_wake(control.doorbell);
-  // With scans every launch waits, and for less time than it takes to wake a thread.
   constexpr std::int64_t kSpinFor = kMillisecond / 5;
-  if (collector_.scans_launches) {
+  if (collector_.spins) {
     for (const std::int64_t start = now_ns(); !condition() && now_ns() - start < kSpinFor;) sched_yield();
   }
   bool met = false;

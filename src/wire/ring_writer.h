@@ -128,6 +128,9 @@ class RingWriter {
   std::byte* bulk() const { return memory_.bulk(); }
   void report_served(std::uint32_t request, std::int32_t status);
 
+  // The collector's latest Order::unwatched_until.
+  std::atomic<std::uint64_t>& unwatched_until() { return unwatched_until_; }
+
   // Null if the collector has made none.
   PinnedArea* pinned() const { return memory_.control().has_pinned_area ? &memory_.pinned() : nullptr; }
 
@@ -160,6 +163,7 @@ class RingWriter {
   Patience patience_;
   std::atomic<bool> has_mentioned_silence_ = false;
   std::uint32_t requests_ = 0;
+  std::atomic<std::uint64_t> unwatched_until_ = 0;
 };
 
 }  // namespace kspy::wire

@@ -8,6 +8,9 @@
 // A free asks whether scans are in its way, until the answer is no longer kWait:
 //
 //   kFree  -> kWait -> kFree -> ... -> kRevoke for each, if the thread's patience is over -> kProceed
+//
+// To look inside a graph's replay, the collector gives the thread its nodes at kReadyBefore, and then says
+// kRunPart as often as it likes. Each leads to kBetweenParts. The remaining parts replace the real call.
 #pragma once
 
 #include "base/ranges.h"
@@ -27,9 +30,10 @@ constexpr std::uint64_t kWatchedTransfer = kWatchedGemm - 1;
 // In the place of a CUresult.
 constexpr std::int32_t kWaitTimedOut = -1;
 constexpr std::int32_t kStreamIsCapturing = -2;
-constexpr std::int32_t kNoTurn = -3;  // At kBegin: another thread's watched call has not returned.
+constexpr std::int32_t kNoTurn = -3;    // At kBegin: another thread's watched call has not returned.
+constexpr std::int32_t kNotSplit = -4;  // At kBetweenParts: none has run, and the real call will be made.
 
-enum class Moment : std::uint8_t { kBegin, kReadyBefore, kEnd, kReadyAfter, kFree };
+enum class Moment : std::uint8_t { kBegin, kReadyBefore, kBetweenParts, kEnd, kReadyAfter, kFree };
 
 struct WatchEvent {
   std::uint64_t position;
@@ -42,9 +46,11 @@ struct WatchEvent {
 
 enum class Action : std::uint8_t {
   kProceed,
-  kNeverAsk,  // Proceed, and do so for every later launch of this kernel.
-  kFollow,    // Proceed, and report the call's end.
+  kNeverAsk,      // Proceed, and do so for every later launch of this kernel, or of this graph as it is.
+  kNeverAskHere,  // The same for launches from this layer, in these ranges, and in or outside a GEMM.
+  kFollow,        // Proceed, and report the call's end.
   kWait,
+  kRunPart,
   // These four are answered in the ring's bulk area.
   kRead,
   kHash,  // ByteRanges follow. For each, the answer has a word for "can be read" and a hash of each page.
@@ -53,6 +59,7 @@ enum class Action : std::uint8_t {
   kInspect,
   kLocate,        // The answer is the Location of `address`.
   kRevoke,        // Tells the GPU that the ScanJob at offset `address` is revoked. It has no answer.
+  kAddNode,       // A PartNode follows.
   kStopDebugger,  // And then wait. The Order is followed by the kernel's symbol, with its NUL.
 };
 
@@ -70,6 +77,16 @@ struct Location {
   std::uint8_t is_managed = 0;
 };
 
+// A kernel is followed by its LaunchAttributes, by each parameter's offset in 32 bits, and by their bytes.
+struct PartNode {
+  std::uint64_t function = 0;  // 0 for a copy or a memset.
+  Shape shape{};
+  Transfer transfer;
+  std::uint32_t attribute_count = 0;
+  std::uint32_t param_count = 0;
+  bool starts_part = false;
+};
+
 constexpr std::uint32_t kNoScanJob = ~0U;
 
 struct Order {
@@ -79,6 +96,8 @@ struct Order {
   // With any reply before a launch or a graph's replay: where in the pinned area's `scans` its ScanJob is.
   // The job then always comes to a final state, unless the GPU fails or hangs.
   std::uint32_t scan_job = kNoScanJob;
+  // Launches need not ask while their cells, one for each kernel, end within this position of the ring.
+  std::uint64_t unwatched_until = 0;
 };
 
 }  // namespace kspy::wire

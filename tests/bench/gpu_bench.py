@@ -112,6 +112,8 @@ class Bench:
             return [SANITIZER, "--tool=memcheck", "--log-file", self.log.with_name("memcheck.txt")]
         if not name.startswith("--"):
             return ["env", name] if "=" in name else []
+        if name.startswith("--capture "):
+            return [*self.kspy[:-2], "--capture", self.log.with_name(f"capture{copy}"), *name.split()[1:]]
         return [*self.kspy[:-1], self.log.with_name(f"{name}{copy}.jsonl"), name]
 
     def steps(self, model: str, ways: list[str], copies: int) -> None:
@@ -151,6 +153,15 @@ class Bench:
         self.steps("llama", ["--check-bounds", *([SANITIZER] if shutil.which(SANITIZER) else [])], copies=1)
         self.steps("llama-graph", ["--check-bounds"], copies=1)
 
+    def unselected(self) -> None:
+        """What a small capture costs the launches that it leaves out. --tensors is for comparison."""
+        ways = [f"--capture {each}" for each in ("--kernel=none", "--seq=999999999:", "--layer=none")]
+        self.steps("gpt2", ["--tensors", *ways], copies=1)
+        report("launch_storm", "ns")
+        for name in ("untraced", "--args=short", *ways):
+            command: Command = [*self.way(name), self.programs / "launch_storm", "100"]
+            report(name, spread([float(output_of(command).split()[0]) for _ in range(self.rounds)]))
+
     def gpu_memory(self) -> None:
         report("MB of the GPU", "taken")
         free = {
@@ -175,6 +186,7 @@ def main() -> None:
         "options",
         "checks",
         "bounds",
+        "unselected",
         "gpu_memory",
         "startup",
     ]

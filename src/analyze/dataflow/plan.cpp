@@ -219,16 +219,29 @@ class LogPlan {
     return producer;
   }
 
+  // A small capture has no copies in its log, so only its bytes tell that an array was filled before it was
+  // written.
+  std::vector<Source> sources_of(const Use& use) {
+    if (!use.sources.empty() || flow_.has_copies || use.access == Access::kWrite ||
+        use.access == Access::kScratch)
+      return use.sources;
+    const ByteRange range{use.address, use.size != 0 ? use.size : use.buffer.end() - use.address};
+    const auto has_data = [](const record::Piece& piece) { return piece.at.has_value(); };
+    if (std::ranges::none_of(memory_.pieces_of(range), has_data)) return {};
+    return {{range, nullptr, use.size == 0 && !use.buffer.is_tensor, true}};
+  }
+
   // Puts a place and its producers where the log has an address. `use` is null if it is in no live buffer.
   void rewrite_pointer(Json& pointer, const Use* use) {
     for (const char* key : {"buffer", "hash", "data", "file"}) pointer.erase(key);
     if (use == nullptr) return;
     pointer.erase("value");
     pointer.update(flow_.buffers.locate(use->buffer, use->address).json());
-    const char* access = use->sources.empty() ? "unknown" : "read";
-    if (use->is_written) access = use->sources.empty() ? "write" : "read_write";
+    const std::vector<Source> sources = sources_of(*use);
+    const char* access = sources.empty() ? "unknown" : "read";
+    if (use->is_written) access = sources.empty() ? "write" : "read_write";
     pointer["access"] = use->access == Access::kScratch ? "scratch" : access;
-    for (const Source& source : use->sources) pointer["from"].push_back(describe_source(*use, source));
+    for (const Source& source : sources) pointer["from"].push_back(describe_source(*use, source));
   }
 
   // `offset` is needed for the place in a buffer, so the place in the parameters becomes `param`.

@@ -15,6 +15,12 @@ inline bool has_programmatic_edge(CUgraphNode node) {
          0;
 }
 
+// Such an edge lets two kernels run side by side, and the first may be waiting for the second.
+inline bool has_launch_order_edge(CUgraphNode node) {
+  return std::ranges::count(edges_into(node), CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER,
+                            &CUgraphEdgeData::from_port) > 0;
+}
+
 // For a node whose contents kspy cannot read.
 inline wire::NodeKind kind_of_other(CUgraphNodeType type) {
   constexpr int kMemcpyBatch = 14;
@@ -105,11 +111,13 @@ class GraphSnapshot {
 
   // Applies what has been added, to `node` or to the whole graph.
   void commit(wire::GraphChange change, CUgraphNode node = nullptr) {
+    note_changed_graph(executable_);
     ring_.send(wire::EventKind::kGraph, wire::GraphEvent{number_of(executable_), number_of(node), change, 0});
   }
 
   void commit_instantiation(bool device_launchable, const Instantiation& made) {
     graph_sizes.find_or_add(ColdSection(), executable_).kernels = kernels_;
+    note_new_graph(ring_, executable_, kernels_, needs_own_launch_ || device_launchable);
     ring_.send(wire::EventKind::kGraph,
                wire::GraphEvent{number_of(executable_), 0, wire::GraphChange::kInstantiated,
                                 static_cast<std::uint8_t>(device_launchable), made.probing, made.first_mark});
@@ -146,11 +154,15 @@ class GraphSnapshot {
     } else if (!only_orders(type)) {
       add_other(node, depth, kind_of_other(type));
     }
+    if (ring_.collector().takes_turns)
+      needs_own_launch_ |=
+          (only_orders(type) && type != CU_GRAPH_NODE_TYPE_EMPTY) || has_launch_order_edge(node);
   }
 
   wire::RingWriter& ring_;
   CUgraphExec executable_;
   std::uint64_t kernels_ = 0;
+  bool needs_own_launch_ = false;
 };
 
 inline CUresult instantiate_with_flags(Real real, CUgraphExec* executable, CUgraph graph, cuuint64_t flags) {

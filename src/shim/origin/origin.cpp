@@ -57,7 +57,8 @@ void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasio
   std::uint64_t stack = wire::kNoStack;
   if (ring.collector().records_stacks) {
     stack = send_stack(ring, origin.runs_backward);
-  } else if (ring.collector().records_tensors && is_in_xla(origin.ranges)) {
+  } else if (ring.collector().records_python_stacks ||
+             (ring.collector().records_tensors && is_in_xla(origin.ranges))) {
     // XLA knows only the call that compiled its module.
     stack = send_stack(ring, true);
   }

@@ -172,6 +172,8 @@ FrameText describe_native_frame(Object address) {
 }  // namespace
 
 std::uint64_t send_stack(wire::RingWriter& ring, bool python_only) {
+  static constinit std::atomic<bool> has_looked;
+  if (python_only && !has_looked && !has_looked.exchange(true)) look_for_python();
   Stack stack;
   const Interpreter* python = python_interpreter();
   if (python == nullptr || !take_python_stack(*python, stack)) {

@@ -93,6 +93,16 @@ struct Driver {
       add_kernel_node{"cuGraphAddKernelNode_v2"};
   Query<CUgraph, const CUgraphNode*, const CUgraphNode*, std::size_t> add_edges{"cuGraphAddDependencies"};
   Query<CUgraphNode> destroy_node{"cuGraphDestroyNode"};
+  Query<CUgraphNode, int, const CUlaunchAttributeValue*> set_node_attribute{"cuGraphKernelNodeSetAttribute"};
+  Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t, const CUDA_MEMCPY3D*, CUcontext>
+      add_copy_node{"cuGraphAddMemcpyNode"};
+  Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t, const CUDA_MEMSET_NODE_PARAMS*, CUcontext>
+      add_memset_node{"cuGraphAddMemsetNode"};
+  Query<CUgraph*, unsigned> create_graph{"cuGraphCreate"};
+  Query<CUgraph> destroy_graph{"cuGraphDestroy"};
+  Query<CUgraphExec*, CUgraph, unsigned long long> instantiate{"cuGraphInstantiateWithFlags"};
+  Query<CUgraphExec, CUstream> launch_graph{"cuGraphLaunch"};
+  Query<CUgraphExec> destroy_executable{"cuGraphExecDestroy"};
 };
 
 namespace detail {

@@ -30,6 +30,11 @@ class ThreadTensors {
     return node().thread == 0 || is_grad_enabled();
   }
 
+  // As of the last send_scope(). Null in a backward pass, where only the collector knows the layer.
+  const std::string* forward_layer() const {
+    return serves_backward_ || node().thread != 0 ? nullptr : &layer_.path;
+  }
+
   void note_allocation() { ++allocations_; }
   // Checkpointing starts one backward pass within another, which goes on changing the gradients.
   void end_backward() {

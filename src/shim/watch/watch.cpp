@@ -5,8 +5,10 @@
 #include <set>
 
 #include "shim/link/connection.h"
+#include "shim/origin/origin.h"
 #include "shim/probes/context.h"
 #include "shim/probes/scans.h"
+#include "shim/watch/graph_parts.h"
 #include "shim/watch/hash_pages.h"
 
 // `kspy debug` has a breakpoint on the function, and reads the variable there.
@@ -145,6 +147,35 @@ std::int32_t wait_for_stream(CUstream stream) {
   return status;
 }
 
+// Only graphs that were made under --hash or --capture have one.
+struct WatchedGraph {
+  const void* handle;
+  std::atomic<bool> is_never_watched = false, needs_own_launch = false;
+  std::atomic<std::uint64_t> kernels = 0;
+};
+constinit HandleMap<WatchedGraph> watched_graphs;
+
+// Stands for all that --layer, --range and --gemm go by. 0 where the collector knows more than the thread: in
+// a backward pass, in XLA's operations, and in compiled code, whose weights tell its layer.
+std::uint64_t place_of_launch() {
+  const ThreadOrigin& origin = thread_origin();
+  const std::string* layer = origin.tensors.forward_layer();
+  const std::string_view operators(origin.operator_names.begin(), origin.operator_names.end());
+  if (layer == nullptr || origin.runs_backward || is_in_xla(origin.ranges) ||
+      operators.find("Compiled") != std::string_view::npos)
+    return 0;
+  std::uint64_t place = this_thread.in_gemm ? 2 : 1;
+  for (const std::string* text : {layer, &origin.started_ranges, &origin.pushed_ranges})
+    place = place * 0x9E3779B97F4A7C15 + std::hash<std::string>()(*text);
+  return place;
+}
+
+// The places that have had kNeverAskHere. One that has lost its cell to another asks again.
+std::atomic<std::uint64_t>& cell_of_place(std::uint64_t place) {
+  static constinit std::array<std::atomic<std::uint64_t>, 8192> places{};
+  return places[place % places.size()];
+}
+
 class Watch {
  public:
   Watch(wire::RingWriter& ring, std::uint64_t position, CUstream stream)
@@ -155,13 +186,12 @@ class Watch {
         turn_(position != wire::kWatchedGemm ? &ring : nullptr) {}
 
   std::int32_t around(FunctionRef<std::int32_t> real, const Watched& watched) {
-    std::atomic<bool>* is_never_watched = watched.is_never_watched;
-    wire::Action action = wire::Action::kProceed;
-    if (is_never_watched == nullptr || !*is_never_watched)
-      action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
-    if (action == wire::Action::kNeverAsk && is_never_watched != nullptr) *is_never_watched = true;
+    graph_ = watched.graph != nullptr ? watched_graphs.find(watched.graph) : nullptr;
+    wire::Action action = begin(graph_ != nullptr ? &graph_->is_never_watched : watched.is_never_watched);
+    while (action == wire::Action::kRunPart) action = run_part();
     if (action != wire::Action::kFollow) turn_.end();
     const std::int32_t result = turn_.blocking([&] {
+      if (parts_.has_begun()) return std::int32_t{parts_.launch_rest(stream_)};
       return scan_job_ == wire::kNoScanJob
                  ? real()
                  : scan_around(ring_, position_, scan_job_, stream_, watched.graph, real);
@@ -183,6 +213,30 @@ class Watch {
   }
 
  private:
+  // Asks the collector, unless an earlier answer holds for this call too.
+  wire::Action begin(std::atomic<bool>* is_never_watched) {
+    const bool is_launch = is_never_watched != nullptr;
+    const std::uint64_t kernels = graph_ != nullptr ? graph_->kernels.load() : 1;
+    if (is_launch && (*is_never_watched || position_ + kernels * wire::kCellBytes <= ring_.unwatched_until()))
+      return wire::Action::kProceed;
+    const std::uint64_t place = is_launch && graph_ == nullptr && turn_.is_held() ? place_of_launch() : 0;
+    if (place != 0 && cell_of_place(place) == place) return wire::Action::kProceed;
+    const wire::Action action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
+    if (action == wire::Action::kNeverAsk && is_launch) *is_never_watched = true;
+    if (action == wire::Action::kNeverAskHere && place != 0) cell_of_place(place) = place;
+    return action;
+  }
+
+  wire::Action run_part() {
+    const KeepErrno keep_errno;
+    const RelaxedCaptureMode relaxed;
+    return converse(wire::Moment::kBetweenParts, turn_.blocking([&] {
+      if (graph_ == nullptr || graph_->needs_own_launch) return wire::kNotSplit;
+      const std::int32_t status = parts_.launch_next(stream_);
+      return status != CUDA_SUCCESS ? status : wait_for_stream(stream_);
+    }));
+  }
+
   // Does everything that is forbidden while an order is being served: see Lock::kConversation.
   std::int32_t get_ready(bool is_before) {
     if (const std::int32_t status = wait_for_stream(stream_); status != CUDA_SUCCESS) return status;
@@ -194,7 +248,11 @@ class Watch {
     return wait_for_stream(stream_);
   }
 
-  std::int32_t serve(const wire::Order& order, wire::Bytes details) const {
+  std::int32_t serve(const wire::Order& order, wire::Bytes details) {
+    if (order.action == wire::Action::kAddNode) {
+      parts_.add(details);
+      return CUDA_SUCCESS;
+    }
     if (order.action == wire::Action::kInspect)
       return inspect_function(reinterpret_cast<const void*>(order.address), details, ring_.bulk());
     if (order.action == wire::Action::kLocate) {
@@ -227,6 +285,7 @@ class Watch {
       wire::Bytes reply = ring_.await_reply(request).value_or(wire::Bytes());
       const wire::Order order = wire::take<wire::Order>(reply).value_or(wire::Order());
       if (order.scan_job != wire::kNoScanJob) scan_job_ = order.scan_job;
+      if (order.unwatched_until != 0) ring_.unwatched_until() = order.unwatched_until;
       if (order.action == wire::Action::kStopDebugger) {
         kspy_debugger_symbol = reinterpret_cast<const char*>(reply.data());
         kspy_debugger_stop();
@@ -253,6 +312,8 @@ class Watch {
   CUstream stream_;
   Turn turn_;
   ContextTools tools_;
+  WatchedGraph* graph_ = nullptr;
+  GraphParts parts_;
   std::uint32_t scan_job_ = wire::kNoScanJob;
 };
 
@@ -271,6 +332,19 @@ void await_scans_of_freed(std::optional<CUstream> stream) {
   Watch(*ring, wire::kWatchedTransfer, nullptr)
       .await_scans(stream ? describe_call(*ring, wire::Api::kCuLaunchKernel, *stream).stream
                           : wire::kUnknownStream);
+}
+
+void note_new_graph(const wire::RingWriter& ring, CUgraphExec graph, std::uint64_t kernels,
+                    bool needs_own_launch) {
+  if (!ring.collector().takes_turns) return;
+  WatchedGraph& watched = watched_graphs.find_or_add(ColdSection(), graph);
+  watched.is_never_watched = false;
+  watched.needs_own_launch = needs_own_launch;
+  watched.kernels = kernels;
+}
+
+void note_changed_graph(CUgraphExec graph) {
+  if (WatchedGraph* watched = watched_graphs.find(graph)) watched->is_never_watched = false;
 }
 
 void forget_watched_context(CUcontext context) { ColdSection().state<ToolsByContext>().erase(context); }

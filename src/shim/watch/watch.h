@@ -27,6 +27,12 @@ template <typename Call>
 // nothing in the program keeps that memory until the scan has run. `stream` is that of cuMemFreeAsync.
 void await_scans_of_freed(std::optional<CUstream> stream);
 
+// `needs_own_launch` if the graph does more than the collector is told, so that its nodes cannot stand for
+// it.
+void note_new_graph(const wire::RingWriter& ring, CUgraphExec graph, std::uint64_t kernels,
+                    bool needs_own_launch);
+void note_changed_graph(CUgraphExec graph);
+
 // Drops the hashing kernel and the stream that kspy had in a context that has ended.
 void forget_watched_context(CUcontext context);
 

@@ -157,6 +157,10 @@ Result cuGraphAddKernelNode_v2(Node** node, Graph* graph, Node** dependencies, s
   keep_params(*(*node = add_node(graph, 0, dependencies, count)), *launch);
   return 0;
 }
+Result cuGraphAddMemsetNode(Node** node, Graph* graph, Node** dependencies, std::size_t count,
+                            const Fill* it) {
+  return (*node = add_node(graph, kMemsetNode, dependencies, count))->fill = *it, 0;
+}
 Result cuGraphAddEmptyNode(Node** node, Graph* graph, Node** dependencies, std::size_t count) {
   return *node = add_node(graph, kEmptyNode, dependencies, count), 0;
 }

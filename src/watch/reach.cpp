@@ -1,0 +1,216 @@
+#include "watch/reach.h"
+
+namespace kspy::watch {
+namespace {
+
+constexpr std::uint64_t kReachId = UINT64_MAX;  // No allocation has it.
+
+std::optional<Lead> lead_to(const record::Tensor& tensor, std::uint64_t address, const Buffer& buffer) {
+  // What the records of one more piece take, so a narrower gap is cheaper to save than to leave out.
+  constexpr std::uint64_t kCostOfPiece = 512;
+  if (tensor.inferred || !buffer.range().overlaps({address, 1})) return std::nullopt;
+  const std::optional<View> view = View::of(tensor, buffer.range().end() - address);
+  if (!view || view->span_bytes() == 0) return std::nullopt;
+  Lead lead{buffer,
+            {address, view->span_bytes()},
+            {},
+            std::min(view->dense_bytes(), view->span_bytes()),
+            !view->type.is_floating()};
+  const Pieces pieces(*view, kCostOfPiece);
+  for (const std::uint64_t offset : pieces.offsets) lead.used.push_back({address + offset, pieces.size});
+  return lead;
+}
+
+// Nothing tells how large a workspace is. Its start may hold counters.
+Lead lead_to_workspace(std::uint64_t address, const Buffer& buffer, bool is_stale) {
+  constexpr std::uint64_t kLargest = std::uint64_t{64} << 20;
+  const ByteRange span{address, std::min(buffer.range().end() - address, kLargest)};
+  return {buffer, span, {{address, is_stale ? std::min(span.size, kPageBytes) : span.size}}};
+}
+
+bool has_plain_operands(const Gemm& gemm) {
+  return gemm.why_no_sizes.empty() && std::ranges::all_of(gemm.operands, [&](const Operand& each) {
+           return !gemm.tensor(each).strides.empty() && !gemm.tensor(each).pointer_array;
+         });
+}
+
+}  // namespace
+
+std::vector<ByteRange> united(std::vector<ByteRange> ranges) {
+  std::ranges::sort(ranges);
+  std::vector<ByteRange> all;
+  for (const ByteRange& range : ranges) {
+    if (all.empty() || all.back().end() <= range.address) all.push_back(range);
+    all.back().size = std::max(all.back().end(), range.end()) - all.back().address;
+  }
+  return all;
+}
+
+Reach::~Reach() {
+  for (const ByteRange& region : regions()) mirror_.remove_region(region, kReachId);
+}
+
+std::vector<ByteRange> Reach::regions() {
+  std::vector<ByteRange> all;
+  for (const auto& [begin, entry] : regions_.overlapping(0, UINT64_MAX))
+    all.push_back({begin, entry.end - begin});
+  return all;
+}
+
+void Reach::add(Lead lead) {
+  const ByteRange whole = lead.buffer.range();
+  if (lead.buffer.is_graph_owned || !buffers_.is_mapped(whole)) return;
+  if (whole.size > wire::kMaxRegionBytes) throw CannotRead("an allocation is larger than 1 TiB");
+  for (const auto& [piece, has_region] : regions_.pieces(whole)) {
+    if (has_region) continue;
+    regions_.assign(piece.address, piece.end(), true);
+    mirror_.add_region(piece, kReachId);
+  }
+  leads_.push_back(std::move(lead));
+}
+
+// A program that maps memory itself can lay one array over several mappings.
+void Reach::add_whole(const Buffer& buffer, bool is_stored) {
+  for (const Buffer* next = &buffer; next != nullptr && whole_.insert(next->id).second;) {
+    add(Lead{.buffer = *next, .is_stored = is_stored});
+    next = buffer.reservation != 0 ? buffers_.find(next->range().end()) : nullptr;
+    if (next != nullptr && (next->reservation == 0 || next->is_freed)) return;
+  }
+}
+
+// Returns whether the pointer is into any.
+bool Reach::add_operands(const Gemm& gemm, std::uint64_t pointer, const Buffer& buffer) {
+  bool is_found = false;
+  for (const Operand& each : gemm.operands) {
+    const record::Operand& operand = gemm.tensor(each);
+    auto lead = lead_to({operand.dtype, operand.shape, operand.strides}, operand.address(), buffer);
+    if (lead && lead->span.overlaps({pointer, 1})) {
+      add(std::move(*lead));
+    } else if (operand.address() == pointer) {
+      add_whole(buffer, false);
+    } else {
+      continue;
+    }
+    is_found = true;
+  }
+  return is_found;
+}
+
+void Reach::add(const Launch& launch, bool begins_gemm) {
+  // A kernel that --kernel leaves out is not decoded, so any word may be a pointer.
+  if (!launch.has_arguments()) {
+    wire::Bytes bytes = launch.params;
+    while (const auto word = wire::take<std::uint64_t>(bytes)) {
+      if (const Buffer* buffer = buffers_.find(*word)) add_whole(*buffer, true);
+    }
+    return;
+  }
+  std::vector<collect::PointerTensor> known = tensors_of(launch);
+  known.resize(launch.bindings.size());
+  const Gemm* gemm = launch.gemm && has_plain_operands(*launch.gemm) ? launch.gemm.get() : nullptr;
+  std::set<std::uint32_t> bound;
+  for (std::size_t index = 0; index < known.size(); ++index) {
+    const auto& [offset, buffer] = launch.bindings[index];
+    const std::uint64_t pointer = launch.word_at(offset);
+    bound.insert(offset);
+    if (gemm != nullptr && add_operands(*gemm, pointer, buffer)) continue;
+    if (gemm != nullptr && (known[index].is_workspace || !buffer.is_tensor)) {
+      add(lead_to_workspace(pointer, buffer, begins_gemm));
+    } else if (auto lead = lead_to(known[index].tensor.value_or(record::Tensor()), pointer, buffer)) {
+      add(std::move(*lead));
+    } else {
+      add_whole(buffer, false);
+    }
+  }
+
+  // An address can also come as an integer, or among bytes.
+  constexpr std::uint32_t kWord = decode::kAddressSize;
+  launch.for_each_leaf([&](const decode::Field& field) {
+    const std::uint32_t step = field.kind == decode::Field::Kind::kNumeric ? field.numeric.size() : 1;
+    const std::uint64_t end = field.offset + step * field.used.within(field.size / step, launch.arguments());
+    for (std::uint32_t at = (field.offset + kWord - 1) / kWord * kWord; at + kWord <= end; at += kWord) {
+      const Buffer* buffer = bound.contains(at) ? nullptr : buffers_.find(launch.word_at(at));
+      if (buffer != nullptr && (!buffer->is_freed || field.size == kWord)) add_whole(*buffer, true);
+    }
+  });
+}
+
+void Reach::add(const BoundTransfer& transfer) {
+  if (transfer.is_empty()) return;
+  const auto add_side = [&](const wire::TransferSide& side, const std::optional<Buffer>& buffer) {
+    if (!buffer) return;
+    Lead lead{*buffer, transfer.range_of(side)};
+    lead.buffer.size = std::max(buffer->size, lead.span.end() - buffer->address);
+    add(std::move(lead));
+  };
+  add_side(transfer.source, transfer.source_buffer);
+  add_side(transfer.destination, transfer.destination_buffer);
+}
+
+void Reach::add_pointers_in(const std::vector<ByteRange>& ranges) {
+  constexpr std::uint64_t kWord = decode::kAddressSize;
+  // They are added after the reading, since add_whole() changes the mirror.
+  std::map<std::uint64_t, const Buffer*> found;
+  for (const ByteRange& range : ranges) {
+    std::uint64_t address = range.address;
+    mirror_.read(range, [&](wire::Bytes bytes) {
+      for (std::uint64_t at = -address % kWord; at + kWord <= bytes.size(); at += kWord) {
+        const Buffer* buffer = buffers_.find(decode::load<std::uint64_t>(&bytes[at]));
+        if (buffer != nullptr && !buffer->is_freed) found.emplace(buffer->id, buffer);
+      }
+      address += bytes.size();
+    });
+  }
+  for (const auto& [id, buffer] : found) add_whole(*buffer, true);
+}
+
+void Reach::follow(DeviceReader& device, std::uint64_t max_bytes_held) {
+  // Each round reads what the one before has found.
+  for (std::size_t first = 0; first < leads_.size();) {
+    const std::size_t end = leads_.size();
+    std::vector<ByteRange> ranges, searched;
+    for (const Lead& lead : std::span(leads_).subspan(first)) {
+      if (lead.is_read_whole() || lead.used.size() == 1) {
+        ranges.push_back(lead.is_read_whole() ? lead.buffer.range() : lead.span);
+      } else {
+        ranges.insert(ranges.end(), lead.used.begin(), lead.used.end());
+      }
+      if (lead.may_hold_pointers) searched.insert(searched.end(), lead.used.begin(), lead.used.end());
+    }
+    ranges = united(std::move(ranges));
+    mirrored_.insert(mirrored_.end(), ranges.begin(), ranges.end());
+    for (const ByteRange& range : mirror_.refresh(ranges, device, max_bytes_held).unreadable) {
+      std::ranges::copy_if(leads_, std::back_inserter(unreadable_),
+                           [&](const Lead& lead) { return lead.span.overlaps(range); });
+    }
+    add_pointers_in(united(std::move(searched)));
+    first = end;
+  }
+  std::erase_if(leads_, [this](const Lead& lead) {
+    return std::ranges::count(unreadable_, lead.span, &Lead::span) > 0;
+  });
+
+  std::vector<ByteRange> large;
+  for (const Lead& lead : leads_) {
+    if (!lead.is_read_whole()) large.push_back(lead.buffer.range());
+  }
+  for (const ByteRange& range : united(std::move(large))) {
+    for (std::uint64_t at = range.address; at < range.end(); at += wire::kMaxHashedBytes)
+      only_hashed_.push_back({at, std::min(range.end() - at, wire::kMaxHashedBytes)});
+  }
+  hashes_ = device.hash_pages(only_hashed_);
+}
+
+std::optional<std::uint64_t> Reach::find_change_outside(DeviceReader& device) {
+  const std::vector<std::vector<std::uint64_t>> now = device.hash_pages(only_hashed_);
+  for (std::size_t index = 0; index < now.size(); ++index) {
+    for (std::size_t page = 0; page < std::min(now[index].size(), hashes_[index].size()); ++page) {
+      const std::uint64_t address = only_hashed_[index].address + page * kPageBytes;
+      const ByteRange range{address, std::min(only_hashed_[index].end() - address, kPageBytes)};
+      if (now[index][page] != hashes_[index][page] && !mirror_.is_current(range)) return address;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace kspy::watch

@@ -1,0 +1,264 @@
+"""--capture with a selection: what it holds, and what it costs the other launches."""
+
+import json
+import textwrap
+
+import pytest
+
+from capturing import capture, program, replay
+from harness import of_type, torch_on_mock
+
+MB = 1_000_000
+OTHER = "other = upload(os.urandom(8 << 20))\n"
+SCALE = {"kernel": "scale_and_count"}
+
+
+def size_of(tracer):
+    """Without the code."""
+    return sum(path.stat().st_size for path in (tracer.folder / "cap").iterdir() if path.is_file())
+
+
+def memory_of(tracer):
+    (memory,) = (tracer.folder / "cap").glob("memory-*.bin")
+    return memory.read_bytes()
+
+
+def seqs_of_steps(run):
+    return [[each.get("seq") for each in step["operations"]] for step in of_type(run.records, "step")]
+
+
+@pytest.mark.parametrize("options", [SCALE, {"seq": "1:2"}, {"skip": 1, "count": 1}])
+def test_it_holds_what_the_launch_reaches(driver, options):
+    source = """
+        for _ in range(3000):
+            upload(floats(1), b)
+        data = upload(floats(*range(300_000)))
+        launch(read_clock, other), launch(scale, data, 300_000)
+        """
+    run = capture(driver, OTHER + textwrap.dedent(source), options)
+    assert seqs_of_steps(run) == [[1]] and run.messages == [] and "caller" in run.launches[0]
+    assert size_of(driver) < 2 * 1.2 * MB + 50_000
+    assert json.loads(replay(driver, "--json").stdout)["checked"] == 1
+
+
+def test_hash_makes_it_hold_all_memory(mock):
+    capture(mock, OTHER + "launch(scale, a, 4)", SCALE | {"hash": True})
+    assert size_of(mock) > 8 * MB and "match" in replay(mock).stdout
+
+
+def test_zeros_take_no_room(driver):
+    capture(driver, "launch(scale, upload(bytes(30 << 20)), 1 << 16)", SCALE)
+    assert len(memory_of(driver)) < 100 and "match" in replay(driver, status=None).stdout
+
+
+def test_stored_pointers_are_followed(driver):
+    source = """
+        far = upload(floats(11))
+        inner = upload(bytes(a) + bytes(far) + bytes(upload(floats(13))))
+        launch(add_rows, bytes(inner) + struct.pack("i4x", 3))
+        outer = upload(bytes(upload(floats(17))) + bytes(inner))
+        launch(add_rows, bytes(outer) + struct.pack("i4x", 1))
+        """
+    run = capture(driver, OTHER + textwrap.dedent(source), {"kernel": "add_rows"})
+    assert [len(step["buffers"]) for step in of_type(run.records, "step")] == [4, 6]
+    assert size_of(driver) < MB and json.loads(replay(driver, "--json").stdout)["checked"] == 2
+
+
+def test_a_stored_pointer_to_what_cannot_be_held_is_named(mock):
+    source = """
+        mmap = ctypes.CDLL(None).mmap
+        mmap.restype = c_void_p
+        page = mmap(c_void_p(0x5000_1234_0000), size(4096), 3, 0x22, -1, size(0))
+        reader = load("_Z11read_storedPiPKS_", image("foreign_addresses.fatbin"))
+        launch(reader, a, upload(struct.pack("Q", page)))
+        """
+    capture(mock, source, {"count": 1})
+    assert "read_stored, uses an address that the capture does not hold, probably 0x500012340000" in (
+        replay(mock, status=2).stderr
+    )
+
+
+def test_a_launch_that_faults_has_its_inputs(driver):
+    source = """
+        reader = load("_Z11read_storedPiPKS_", image("foreign_addresses.fatbin"))
+        launch(scale, b, 1), launch(reader, a, upload(struct.pack("Q", 0x7000_0000_1000)))
+        """
+    (step,) = of_type(capture(driver, source, {"kernel": "read_stored"}).records, "step")
+    assert (step["fault"], step["results"]) == ("CUDA_ERROR_ILLEGAL_ADDRESS", [])
+    assert (0x7000_0000_1000).to_bytes(8, "little") in memory_of(driver)
+
+
+def test_a_refused_launch_spoils_nothing(mock):
+    source = "launch(scale, a, 4), launch(None, a, 4), launch(scale, a, 4, grid=0), launch(scale, a, 4)"
+    assert seqs_of_steps(capture(mock, source, {"count": 9})) == [[0], [3]]
+    assert "replayed 2 launches" in replay(mock).stdout
+
+
+# A launch that asks the collector cannot return while that is stopped.
+UNASKED = """
+import json
+def unasked(work):
+    waits = c_int.in_dll(library, "mock_stream_queries").value
+    while not (lines := Path("cap/log.jsonl").read_text().splitlines()):
+        time.sleep(0.01)
+    collector = json.loads(lines[0])["collector_pid"]
+    os.kill(collector, signal.SIGSTOP), work(), os.kill(collector, signal.SIGCONT)
+    assert c_int.in_dll(library, "mock_stream_queries").value == waits
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "selected"),
+    [(SCALE, [0, 1003]), ({"count": 1}, [0]), ({"seq": "50000:"}, []), ({"range": "absent"}, [])],
+)
+def test_other_launches_and_copies_wait_for_nothing(mock, options, selected):
+    source = """
+        graph = instantiate(capture(stream, lambda: launch(read_clock, b, stream=stream)))
+        def others(count):
+            for _ in range(count):
+                launch(read_clock, b), upload(floats(1), b)
+                "range" in sys.argv or call("cuGraphLaunch", graph, stream)
+        launch(scale, a, 4), others(1)
+        unasked(lambda: others(500))
+        launch(scale, a, 4)
+        """
+    mock.env["KSPY_PATIENCE"] = "3"
+    run = capture(mock, f"sys.argv += {list(options)}" + UNASKED + textwrap.dedent(source), options)
+    assert run.end["complete"] and seqs_of_steps(run) == [[seq] for seq in selected]
+
+
+@pytest.mark.parametrize("options", [{"seq": "700:702"}, {"skip": 333, "every": 167}])
+def test_no_selected_launch_slips_past(mock, options):
+    source = """
+        graph = instantiate(capture(stream, lambda: [launch(scale, b, 1, stream=stream) for _ in range(7)]))
+        for _ in range(100):
+            launch(scale, a, 1), call("cuGraphLaunch", graph, stream)
+        """
+    run = capture(mock, source, options)
+    assert seqs_of_steps(run) == [[launch["seq"]] for launch in run.launches] != []
+
+
+GRAPH = """
+big, middle = upload(floats(*range(1 << 20))), allocate(16)
+table = upload(bytes(a) + bytes(middle))
+def nodes():
+    launch(scale, big, 16, stream=stream)
+    call("cuMemsetD32Async", middle, 0x40000000, size(4), stream)
+    launch(scale, middle, 4, stream=stream)
+    launch(add_rows, bytes(table) + struct.pack("i4x", 2), stream=stream)
+    call("cuMemsetD32Async", middle, 0, size(4), stream)
+    launch(scale, a, 4, stream=stream)
+graph = capture(stream, nodes)
+"""
+REPLAYS = """
+executable = instantiate(graph)
+call("cuGraphLaunch", executable, stream), call("cuGraphLaunch", executable, stream)
+show(a), show(middle), show(big)
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({"kernel": "add_rows"}, [[2], [6]]), ({"seq": "1:4"}, [[1], [2], [3]]), ({"seq": "7:"}, [[7]])],
+)
+def test_one_kernel_of_a_graph(driver, options, steps):
+    run = capture(driver, GRAPH + REPLAYS, options)
+    assert run.stdout == driver.untraced(program(GRAPH + REPLAYS)).stdout and run.messages == []
+    assert seqs_of_steps(run) == steps and size_of(driver) < MB
+    assert all(launch["writes"] for launch in run.launches)
+    assert json.loads(replay(driver, "--json").stdout)["checked"] == len(steps)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        ("library.mock_add_node(graph, 7)", {}, "it has an event"),
+        ("", {"locate": True}, "the other options need the graph's own replay"),
+    ],
+)
+def test_a_graph_that_cannot_be_split_is_captured_whole(mock, change, options, cause):
+    source = GRAPH + change + REPLAYS
+    run = capture(mock, source, {"kernel": "add_rows", "count": 1} | options)
+    assert run.stdout == mock.untraced(program(source)).stdout
+    assert f"the capture has all of graph 1, because {cause}" in run.stderr
+    assert seqs_of_steps(run) == [[0, None, 1, 2, None, 3]] and "4 launches" in replay(mock).stdout
+
+
+def test_a_graph_runs_to_its_end_when_the_capture_is_cut_within_it(mock):
+    run = capture(mock, GRAPH + REPLAYS, {"seq": "0:3", "max-capture": "1MB"})
+    assert run.stdout == mock.untraced(program(GRAPH + REPLAYS)).stdout and "--max-capture" in run.stderr
+
+
+VIEWS = """
+os.environ["MOCK_MAY_WAIT"] = "1"
+scale = load("scale_and_count", image("captured.fatbin"))
+ours = torch.library.Library("ours", "DEF")
+ours.define("scale_(Tensor(a!) x, int count) -> ()")
+def scale_(x, count):
+    assert launch(scale, c_void_p(x.data_ptr()), count) == 0
+ours.impl("scale_", scale_, "CompositeExplicitAutograd")
+torch.manual_seed(0)
+"""
+
+
+def capture_views(tracer, source, options=SCALE):
+    tracer.log = tracer.folder / "cap/log.jsonl"
+    command = torch_on_mock(VIEWS + textwrap.dedent(source))
+    return tracer.trace(command, {"output": None, "capture": "cap", "force": True} | options)
+
+
+def test_a_view_of_a_large_storage(pytorch):
+    run = capture_views(
+        pytorch,
+        """
+        large = on_gpu(torch.rand(1000, 10_000))
+        torch.ops.ours.scale_(large[500:510], 100_000)
+        torch.ops.ours.scale_(large[:, 2000:2100], 100)
+        """,
+    )
+    assert [launch["args"][0]["tensor"]["shape"] for launch in run.launches] == [[10, 10_000], [1000, 100]]
+    assert size_of(pytorch) < 2 * 0.8 * MB and "match" in replay(pytorch).stdout
+
+
+@pytest.mark.parametrize(("elements", "status"), [(50_000, 0), (2_000_000, 0), (10_000_000, 2)])
+def test_a_kernel_that_writes_beyond_its_view(pytorch, elements, status):
+    capture_views(pytorch, f"torch.ops.ours.scale_(on_gpu(torch.rand({elements}))[:10], 50_000)")
+    run = replay(pytorch, status=status)
+    assert (
+        "match" in run.stdout
+        if status == 0
+        else "outside the tensors of scale_and_count (--hash" in run.stderr
+    )
+
+
+def test_a_kernel_that_reads_beyond_its_view(pytorch):
+    source = """
+        add_rows = load("add_rows", image("captured.fatbin"))
+        ours.define("add_rows(Tensor table, Tensor(a!) x) -> ()")
+        def add(table, x):
+            launch(add_rows, struct.pack("Qi4x", table.data_ptr(), 3))
+        ours.impl("add_rows", add, "CompositeExplicitAutograd")
+        x, table = on_gpu(torch.rand(4)), on_gpu(torch.zeros(ELEMENTS, dtype=torch.int64))
+        table[:3] = x.data_ptr()
+        torch.ops.ours.add_rows(table[:2], x)
+        """
+    capture_views(pytorch, source.replace("ELEMENTS", "1000"), {"kernel": "add_rows"})
+    assert "match" in replay(pytorch).stdout
+    run = capture_views(pytorch, source.replace("ELEMENTS", "1_000_000"), {"kernel": "add_rows"})
+    (step,) = of_type(run.records, "step")
+    assert step["not_held"] == ["the rest of a buffer in which its tensor lies (--hash captures all memory)"]
+
+
+def test_a_layer(pytorch):
+    source = """
+        model = model_on_gpu(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))))
+        x = on_gpu(torch.rand(8, 64))
+        with launching(is_faithful=True), torch.no_grad():
+            model(x)
+            unasked(lambda: model[2](model[0](x)))
+            model(x)
+        """
+    pytorch.env["KSPY_PATIENCE"] = "20"
+    run = capture_views(pytorch, UNASKED + textwrap.dedent(source), {"layer": "1"})
+    assert [launch["layer"] for launch in run.launches] == ["1", "1"] and run.end["complete"]
+    assert seqs_of_steps(run) == [[1], [6]]
