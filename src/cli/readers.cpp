@@ -217,14 +217,21 @@ Command add_diff(CLI::App& app) {
   add_argument(parser, "B", options->b, "The other run");
   parser->add_flag("--strict", options->is_strict,
                    "Count padding and addresses in integers too, though they may be stale");
+  add_tolerance({*parser, "Compare numbers, of captures or logs with --values. A's are expected", false},
+                options->tolerance);
   parser->add_flag("--json", options->as_json, "Print one JSON object");
   parser->footer(
       R"(Exits 0 if the runs are the same, 1 if they differ, 2 on an error, and 3 if kspy cannot tell.
 
 Examples:
   kspy diff good.jsonl bad.jsonl
-  kspy run --hash python train.py | kspy diff good.jsonl.zst -)");
-  return {parser, [=] { return static_cast<int>(analyze::print_diff(*options)); }};
+  kspy run --hash python train.py | kspy diff good.jsonl.zst -
+  kspy diff --rtol 1e-3 --atol 1e-5 good_capture new_capture)");
+  return {parser, [=] {
+            if (!options->tolerance) return static_cast<int>(analyze::print_diff(*options));
+            if (options->is_strict) throw std::invalid_argument("--strict does not go with --rtol or --atol");
+            return static_cast<int>(analyze::print_number_diff(*options));
+          }};
 }
 
 Command add_export(CLI::App& app) {

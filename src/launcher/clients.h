@@ -51,7 +51,8 @@ class Clients {
     page_ = new (page) wire::CollectorPage{
         .tick_source = collect::best_tick_source(),
         .supervisor = job.supervisor,
-        .watches_launches = options.sync || options.shows_data() || options.scans() || options.mirrors_memory(),
+        .watches_launches =
+            options.sync || options.shows_data() || options.scans() || options.mirrors_memory(),
         .watches_gemms = options.shows_data(),
         .records_transfers = options.memory || options.hash || options.locate || options.scans(),
         .takes_turns = options.mirrors_memory(),
