@@ -22,6 +22,7 @@ void send_kernel(const Launch& launch, bool starts_part, DeviceReader& device) {
       attributes.push_back({id, value});
   }
   std::vector<std::uint32_t> offsets;
+  offsets.reserve(launch.kernel->params.size());
   for (const binary::Param& param : launch.kernel->params) offsets.push_back(param.offset);
   const wire::PartNode node{.function = launch.kernel->event.handle,
                             .shape = launch.event.shape,

@@ -108,13 +108,11 @@ void Reach::add(const Launch& launch, bool begins_gemm) {
   std::vector<collect::PointerTensor> known = tensors_of(launch);
   known.resize(launch.bindings.size());
   const Gemm* gemm = launch.gemm && has_plain_operands(*launch.gemm) ? launch.gemm.get() : nullptr;
-  std::set<std::uint32_t> bound;
   for (std::size_t index = 0; index < known.size(); ++index) {
     const auto& [offset, buffer] = launch.bindings[index];
     const std::uint64_t pointer = launch.word_at(offset);
-    bound.insert(offset);
     if (gemm != nullptr && add_operands(*gemm, pointer, buffer)) continue;
-    if (gemm != nullptr && (known[index].is_workspace || !buffer.is_tensor)) {
+    if ((launch.gemm && known[index].is_workspace) || (gemm != nullptr && !buffer.is_tensor)) {
       add(lead_to_workspace(pointer, buffer, begins_gemm));
     } else if (auto lead = lead_to(known[index].tensor.value_or(record::Tensor()), pointer, buffer)) {
       add(std::move(*lead));
@@ -122,14 +120,19 @@ void Reach::add(const Launch& launch, bool begins_gemm) {
       add_whole(buffer, false);
     }
   }
+  add_untyped(launch);
+}
 
-  // An address can also come as an integer, or among bytes.
+// An address can also come as an integer, or among bytes.
+void Reach::add_untyped(const Launch& launch) {
   constexpr std::uint32_t kWord = decode::kAddressSize;
   launch.for_each_leaf([&](const decode::Field& field) {
     const std::uint32_t step = field.kind == decode::Field::Kind::kNumeric ? field.numeric.size() : 1;
     const std::uint64_t end = field.offset + step * field.used.within(field.size / step, launch.arguments());
     for (std::uint32_t at = (field.offset + kWord - 1) / kWord * kWord; at + kWord <= end; at += kWord) {
-      const Buffer* buffer = bound.contains(at) ? nullptr : buffers_.find(launch.word_at(at));
+      const Buffer* buffer = std::ranges::count(launch.bindings, at, &Binding::offset) > 0
+                                 ? nullptr
+                                 : buffers_.find(launch.word_at(at));
       if (buffer != nullptr && (!buffer->is_freed || field.size == kWord)) add_whole(*buffer, true);
     }
   });

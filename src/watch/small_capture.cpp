@@ -213,6 +213,7 @@ class SmallCapture final : public Part {
   std::vector<Lead> widened_leads(std::uint64_t result_bytes) {
     std::vector<Lead> leads = reach_->leads();
     std::vector<ByteRange> tensors;
+    tensors.reserve(leads.size());
     for (const Lead& lead : leads) tensors.push_back({lead.span.address, lead.tensor_bytes});
     spare_bytes_ += total_size(united(std::move(tensors)));
     spare_bytes_ -= std::min(spare_bytes_, result_bytes);

@@ -123,6 +123,23 @@ def test_a_kernels_own_types_serve_without_a_framework(driver):
     )
 
 
+def test_a_gemm_is_its_result(mock):
+    source = """
+        start()
+        blas, handle = ctypes.CDLL("libcublas.so.13"), c_void_p()
+        blas.cublasCreate_v2(byref(handle))
+        if sys.argv[2] == "split":
+            blas.cublasSetWorkspace_v2(handle, allocate(4096), c_size_t(4096))
+        a, b, c = (upload(floats(*range(6))) for _ in range(3))
+        blas.cublasSgemm_v2(handle, 0, 0, 3, 2, 2, floats(float(sys.argv[1])), a, 3, b, 2, floats(0), c, 3)
+        """
+    for name, alpha in [("plain", 1), ("split", 1), ("twice", 2)]:
+        mock.trace(script(source, alpha, name), {"output": name, "values": "data"}, MAY_WAIT)
+    assert diff(mock, "plain", "split", 0)["compared"] == 1
+    first = diff(mock, "split", "twice", 1)["first"]
+    assert (first["a"]["argument"], first["worst_index"], first["in_b"]) == ("result", [1, 2], 38)
+
+
 def test_a_selection_cannot_tell_garbage_from_an_earlier_result(mock):
     source = DIVIDE + "launch_divide(function, source, target, 4, float(sys.argv[1]))"
     for name, by in [("a", 2), ("b", 4)]:

@@ -262,3 +262,42 @@ def test_a_layer(pytorch):
     run = capture_views(pytorch, UNASKED + textwrap.dedent(source), {"layer": "1"})
     assert [launch["layer"] for launch in run.launches] == ["1", "1"] and run.end["complete"]
     assert seqs_of_steps(run) == [[1], [6]]
+
+
+def test_a_fusion_in_the_pool_of_jax(mock):
+    source = """
+        from mock_xla import *
+        function, *_ = kernel_of(3)
+        pool = upload(os.urandom(32 << 20))
+        with module(), operation(*EXP):
+            launch(function, *(at(pool, index << 22) for index in range(3)))
+        """
+    capture(mock, source, {"count": 1})
+    assert len(memory_of(mock)) == 2 * 4 * 32 * 64 + 2 * 32
+
+
+def test_a_gemm_leaves_out_its_stale_workspace_and_the_pool(mock):
+    source = """
+        blas, handle, workspace = ctypes.CDLL("libcublas.so.13"), c_void_p(), upload(os.urandom(4 << 20))
+        blas.cublasCreate_v2(byref(handle)), blas.cublasSetWorkspace_v2(handle, workspace, size(4 << 20))
+        pool = upload(os.urandom(32 << 20))
+        matrices = [word for index in range(3) for word in (at(pool, index << 22), 8)]
+        blas.cublasSgemm_v2(handle, 0, 0, 8, 8, 8, floats(1), *matrices[:4], floats(0), *matrices[4:])
+        """
+    capture(mock, source, {"gemm": True, "count": 1})
+    assert len(memory_of(mock)) == 65536 + 4 * 8 * 8
+
+
+@pytest.mark.parametrize(("tag", "faults"), [(2, ["CUDA_ERROR_ILLEGAL_ADDRESS"]), (3, [None]), (1, [])])
+def test_a_fault_in_a_graph_reaches_the_program_as_usual(driver, tag, faults):
+    source = f"""
+        from steps import chain, order, stream
+        order.value = {tag}
+        print(library.cuGraphLaunch(instantiate(chain(1, 2, 3)[0]), stream))
+        while (status := library.cuStreamQuery(stream)) == 600:
+            pass
+        print(status)
+        """
+    run = capture(driver, source, {"seq": "1:2"})
+    assert run.stdout == "0\n700\n" and [step.get("fault") for step in of_type(run.records, "step")] == faults
+    assert "capture ends here" in run.stderr

@@ -157,6 +157,9 @@ def captures(page):
     options = {"DIR": "cap", "[": "", "]": "", " N": " 3", "ID": "$(head -n 1 cap/log.jsonl | jq .pid)"}
     page.run("replay", '"matches":true', '"median_ns":', fill=options)
     page.shell("ls cap", "^code$", "^log.jsonl$", r"^memory-\w+.bin$")
+    provide(page, "train.py", "docs/train.py")
+    page.run("--kernel", fill={"rmsnorm": "softmax"})
+    page.shell("kspy replay norm", "replayed 1 launch and", MATCHES)
 
 
 def dataflow(page):
@@ -186,6 +189,11 @@ def diff(page):
     page.run(
         "diff", r"seq \d+: foreach_multiplies<float>\n  scalar\n    A  0.999999\n    B  0.999997", status=1
     )
+    model = "two_builds.Model('eps' if sys.argv[1:] else 'plain').cuda().requires_grad_(False)"
+    page.write("model.py", f"import sys, two_builds\nmodel = {model}\nmodel(model.input.cuda())")
+    page.run("--capture good")
+    page.run("--capture new")
+    page.run("--rtol", r"in layer layers\.1\.norm$", r"layers\.1\.norm  <- first$", status=1)
 
 
 def looking(page):

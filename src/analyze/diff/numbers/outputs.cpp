@@ -78,6 +78,13 @@ void take_files(Output& output, const std::string& dtype, const std::vector<std:
   output.tensor.dtype = dtype;
 }
 
+void take_data(Output& output, const record::Data& data) {
+  if (!data.skipped.empty()) output.why_missing = data.skipped;
+  if (data.after && data.shape) take_files(output, data.dtype, *data.shape, *data.after);
+  if (data.before) output.before.file = data.before->file;
+  output.is_idle = data.changed == false;
+}
+
 void add_pointers(const record::Launch& launch, const std::vector<Argument>& entries, const std::string& path,
                   Call& call) {
   for (std::size_t index = 0; index < entries.size(); ++index) {
@@ -97,12 +104,7 @@ void add_pointers(const record::Launch& launch, const std::vector<Argument>& ent
     use.access = entry.access;
     use.is_workspace = entry.workspace;
     if (!launch.skipped.empty()) use.output.why_missing = launch.skipped;
-    if (const record::Data* data = entry.data.get()) {
-      if (!data->skipped.empty()) use.output.why_missing = data->skipped;
-      if (data->after && data->shape) take_files(use.output, data->dtype, *data->shape, *data->after);
-      if (data->before) use.output.before.file = data->before->file;
-      use.output.is_idle = data->changed == false;
-    }
+    if (entry.data) take_data(use.output, *entry.data);
     call.uses.push_back(std::move(use));
   }
 }
@@ -325,6 +327,16 @@ class OutputList {
   std::set<std::size_t> unread_;
 };
 
+std::vector<std::string> flaws_of(const record::LogHealth& health) {
+  std::vector<std::string> flaws;
+  if (health.is_incomplete() || health.is_damaged())
+    flaws.emplace_back("is incomplete. Trace that run again, to its end");
+  if (health.misfits.count > 0)
+    flaws.push_back(fmt::format("has a record with no valid \"{}\"", health.first_misfit));
+  if (health.blind_spots > 0) flaws.emplace_back("has a blind spot, in which kernels may have run unseen");
+  return flaws;
+}
+
 struct Logged {
   Process process;
   std::vector<Call> calls;
@@ -348,11 +360,7 @@ Side::Side(const std::string& path) : name(path == "-" ? "stdin" : path) {
   }
   const record::LogHealth& health = reader.health();
   if (health.records > 0 && !health.is_kspys) throw std::runtime_error(name + " is not a kspy log");
-  if (health.is_incomplete() || health.is_damaged())
-    flaws.emplace_back("is incomplete. Trace that run again, to its end");
-  if (health.misfits.count > 0)
-    flaws.push_back(fmt::format("has a record with no valid \"{}\"", health.first_misfit));
-  if (health.blind_spots > 0) flaws.emplace_back("has a blind spot, in which kernels may have run unseen");
+  flaws = flaws_of(health);
 
   for (auto& [process, calls, has_capture] : logged) {
     // A slow call's line comes after later ones.

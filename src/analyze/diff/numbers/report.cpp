@@ -192,7 +192,7 @@ void add_processes(Half a, Half b, decode::Tolerance tolerance, Report& report) 
     if (!first) first = parting_of(pair, a, b);
   }
   const bool is_earliest = first && (!report.first || first->a.seq < report.first->a.seq);
-  if (is_earliest) report.first = first;
+  if (is_earliest) report.first = std::move(first);
   if (is_earliest || report.layers.empty()) report.layers = std::move(layers);
 }
 
