@@ -71,6 +71,34 @@ class RangeMap {
     if (begin < end) entries_.emplace(begin, Entry{end, value});
   }
 
+  // Calls `change` with the value of each piece of the range, up to `most_pieces`. A piece that has none gets
+  // Value() first. Neighbours that end up equal are joined.
+  void update(ByteRange range, std::size_t most_pieces, const auto& change) {
+    if (range.size == 0) return;
+    split_at(range.address);
+    auto next = entries_.lower_bound(range.address);
+    auto before = entries_.end();
+    for (std::uint64_t at = range.address; at < range.end() && most_pieces > 0; --most_pieces) {
+      if (next == entries_.end() || next->first > at) {
+        const std::uint64_t end = next != entries_.end() ? std::min(next->first, range.end()) : range.end();
+        next = entries_.emplace_hint(next, at, Entry{end, Value()});
+      }
+      if (next->second.end > range.end()) split_at(range.end());
+      change(next->second.value);
+      at = next->second.end;
+      if (before != entries_.end() && before->second.value == next->second.value) {
+        before->second.end = at;
+        next = entries_.erase(next);
+      } else {
+        before = next++;
+      }
+    }
+  }
+
+  void erase_if(const auto& is_unwanted) {
+    std::erase_if(entries_, [&](const auto& entry) { return is_unwanted(entry.second.value); });
+  }
+
  private:
   void split_at(std::uint64_t place) {
     const auto after = entries_.lower_bound(place);

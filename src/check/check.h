@@ -37,6 +37,8 @@ class Reporter {
   virtual bool amend(std::string_view key, const std::function<void(record::Finding&)>& change) = 0;
   // Adds a consequence to the finding with that key, if there is one.
   virtual void relate(std::string_view key, record::Related consequence) = 0;
+  // For a finding that was made from a `work` record: gives it the `call` of its launch, once that comes.
+  virtual void await_call(std::string_view key) = 0;
 };
 
 class Check : public record::Stage {
@@ -48,6 +50,9 @@ class Check : public record::Stage {
 
   // For a prompt check (checks.h): whether the collector must make the record of the next launch for it.
   virtual bool wants_launch(bool /*has_failed*/) const { return true; }
+
+  // For a check that counts by itself what its option has covered.
+  virtual const record::Coverage* coverage() const { return nullptr; }
 
  protected:
   Reporter& reporter() const { return reporter_; }

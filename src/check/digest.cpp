@@ -15,11 +15,12 @@ bool names_collective(const record::Finding& finding) {
 }
 
 // An earlier error may have caused a later one, but a hang causes only other hangs. Of those, the ranks that
-// differ from the rest hold the rest up.
+// differ from the rest hold the rest up. Advice on an idle GPU comes last, by the time lost.
 auto likelihood_order(const record::Finding& finding) {
   const bool is_hang = finding.kind == "hang";
   return std::tuple(!finding.is_error(), is_hang, names_collective(finding), is_hang ? finding.processes : 0,
-                    finding.time_us.value_or(INT64_MAX), finding.rank, finding.id);
+                    finding.lost_ns > 0, ~finding.lost_ns, finding.time_us.value_or(INT64_MAX), finding.rank,
+                    finding.id);
 }
 
 }  // namespace

@@ -154,6 +154,21 @@ bool FindingList::amend(std::string_view key, const std::function<void(record::F
   return true;
 }
 
+void FindingList::await_call(std::string_view key) {
+  const auto found = index_by_key_.find(key);
+  if (found == index_by_key_.end()) return;
+  if (const std::optional<std::uint64_t> seq = entries_[found->second].finding.seq)
+    awaited_calls_.emplace(*seq, found->second);
+}
+
+void FindingList::add_call(const record::Launch& launch) {
+  while (const auto awaited = awaited_calls_.extract(launch.seq.value())) {
+    Entry& entry = entries_[awaited.mapped()];
+    entry.finding.call = name(launch).call;
+    ++entry.revision;
+  }
+}
+
 void FindingList::relate(std::string_view key, record::Related consequence) {
   record::Finding* finding = revise(key);
   if (finding == nullptr) return;

@@ -30,7 +30,15 @@ class FindingList final : public Reporter {
   // Sees each record before the checks do.
   void note(const record::Record& record) {
     if (record.time_us) time_us_ = record.time_us;
-    if (record.as<record::Launch>() == nullptr) keep_definition(record);
+    if (const auto* launch = record.as<record::Launch>(); launch == nullptr) {
+      keep_definition(record);
+    } else if (awaits_call(launch->seq)) {
+      add_call(*launch);
+    }
+  }
+
+  bool awaits_call(std::optional<std::uint64_t> seq) const {
+    return !awaited_calls_.empty() && seq && awaited_calls_.contains(*seq);
   }
 
   record::Named name(const record::KernelCall& launch) override;
@@ -38,6 +46,7 @@ class FindingList final : public Reporter {
   bool recurs(std::string_view key) override;
   bool amend(std::string_view key, const std::function<void(record::Finding&)>& change) override;
   void relate(std::string_view key, record::Related consequence) override;
+  void await_call(std::string_view key) override;
 
   const std::vector<Entry>& entries() const { return entries_; }
   // The kinds of which findings were left out, and whether an error was among those.
@@ -45,6 +54,7 @@ class FindingList final : public Reporter {
 
  private:
   void keep_definition(const record::Record& record);
+  void add_call(const record::Launch& launch);
   void keep_stack(const record::Stack& stack);
   void add_frames(record::Named& named) const;
   void complete(record::Finding& finding) const;
@@ -56,6 +66,7 @@ class FindingList final : public Reporter {
   std::map<std::string, std::size_t, std::less<>> index_by_key_;
   std::map<std::string, std::size_t> count_by_kind_;
   std::map<std::string, bool> capped_kinds_;
+  std::multimap<std::uint64_t, std::size_t> awaited_calls_;  // Indices of entries, by `seq`.
 
   std::unordered_map<std::uint32_t, std::vector<record::NamedValue>> constants_;  // By kernel.
   std::map<std::string, record::Frame> frames_;  // Stacks share most of theirs.

@@ -23,6 +23,11 @@ class LoggedProcess final : public record::Stage {
 
   LoggedProcess(const record::Record& first, const LaunchText& launch_text);
 
+  // Whether a check may compare this launch's arguments, which are slow to read.
+  bool wants_arguments(const record::Launch& launch) const {
+    return !checks_ || checks_->wants_promptly(launch.has_failed());
+  }
+
   void take(const record::Record& record) override;
   // No record will follow. The findings have views of this object.
   std::vector<record::Finding> finish();

@@ -46,7 +46,10 @@ class LogSurvey {
   std::vector<std::string> doubts;  // Any of these keeps the runs from being called fine.
 
   LogSurvey(const std::vector<std::string>& paths, const LaunchText& launch_text)
-      : launch_text_(launch_text) {
+      : launch_text_([this, &launch_text](const record::KernelCall& launch,
+                                          std::span<const record::NamedValue> constants) {
+          return launch_text(&launch == shortened_ ? with_arguments() : launch, constants);
+        }) {
     const Progress progress = log::begin_reading(paths);
     for (const std::string& path : paths) read(path);
     for (auto& [id, process] : processes_) add_process(process);
@@ -74,12 +77,21 @@ class LogSurvey {
     return processes_.try_emplace(std::string(id), record, launch_text_).first->second;
   }
 
+  // The launch at hand, read again in full.
+  const record::Launch& with_arguments() {
+    whole_ = {};
+    parser_.read(reader_.value().json(), whole_);
+    return whole_;
+  }
+
   void read(const std::string& path) {
     const std::string name = path == "-" ? "stdin" : path;
-    record::Reader reader(path, {});
-    while (const record::Record* record = reader.next()) {
-      process_of(*record).take(*record);
-      if (const auto* launch = record->as<record::Launch>()) {
+    const record::Reader& reader = reader_.emplace(path, record::Reader::Options{.skips_arguments = true});
+    while (const record::Record* record = reader_->next()) {
+      LoggedProcess& process = process_of(*record);
+      const record::Launch* launch = shortened_ = record->as<record::Launch>();
+      process.take(launch != nullptr && process.wants_arguments(*launch) ? with_arguments() : *record);
+      if (launch != nullptr) {
         if (launch->has_failed() || !launch->fault.empty()) note_failure(*launch);
       } else if (const auto* spot = record->as<record::BlindSpot>();
                  spot != nullptr && blind_spots_.size() < kMaxListedReasons) {
@@ -192,7 +204,11 @@ class LogSurvey {
     }
   }
 
-  const LaunchText& launch_text_;
+  const LaunchText launch_text_;
+  std::optional<record::Reader> reader_;
+  const record::Launch* shortened_ = nullptr;  // The record at hand, if it is a launch.
+  record::Parser parser_;
+  record::Launch whole_;
   std::map<std::string, LoggedProcess, std::less<>> processes_;
   std::uint64_t working_ = 0, launches_ = 0, lost_ = 0, lacking_findings_ = 0;
   Cases empty_, broken_, with_gaps_, unended_, without_options_, failed_;

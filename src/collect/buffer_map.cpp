@@ -85,6 +85,13 @@ void BufferMap::Level::set_unmapped(std::uint64_t begin, std::uint64_t end, bool
   }
 }
 
+void BufferMap::Level::forget_freed(std::uint64_t begin, std::uint64_t end) {
+  auto range = ranges_.upper_bound(begin);
+  if (range != ranges_.begin() && std::prev(range)->second.end > begin) --range;
+  while (range != ranges_.end() && range->first < end)
+    range = range->second.buffer.is_freed ? ranges_.erase(range) : std::next(range);
+}
+
 void BufferMap::Level::forget_reservation(std::uint64_t begin, std::uint64_t end) {
   for (auto& [start, range] : starting_in(begin, end)) range.buffer.reservation = 0;
 }
@@ -115,7 +122,11 @@ void BufferMap::add_to_graph_pool(const Buffer& tensor) {
 }
 
 void BufferMap::add_tensor(const wire::MemoryEvent& event) {
-  const Buffer tensor{++last_device_id_, event.address, event.size, true};
+  const Buffer tensor{.id = ++last_device_id_,
+                      .address = event.address,
+                      .size = event.size,
+                      .is_tensor = true,
+                      .lifetime = std::move(next_lifetime_)};
   const std::uint64_t end = tensor.address + tensor.size;
   const bool is_captured = event.change == wire::MemoryChange::kTensorCaptured;
   if (is_captured) {
@@ -167,7 +178,8 @@ void BufferMap::add_allocation(const wire::MemoryEvent& event) {
                 .address = event.address,
                 .size = event.size,
                 .is_graph_owned = event.change == kGraphAllocated,
-                .reservation = event.change == kMapped ? allocations_.reservation_in(event.address, end) : 0};
+                .reservation = event.change == kMapped ? allocations_.reservation_in(event.address, end) : 0,
+                .lifetime = std::move(next_lifetime_)};
   const bool is_mapped_again = buffer.reservation != 0;
   if (!is_mapped_again) {
     if (event.change == kMapped) buffer.reservation = ++last_reservation_;
@@ -193,6 +205,9 @@ void BufferMap::change(const wire::MemoryEvent& event) {
     case kFreeRefused:
       allocations_.undo_free(event.address, std::max(end, event.address + 1));
       return tensors_.set_unmapped(event.address, end, false);
+    case kForeign:
+      tensors_.forget_freed(event.address, end);
+      return allocations_.forget_freed(event.address, end);
     case kCaptureEnded: return end_graph_capture(event);
     case kInstantiated:
     case kExecutableGone: return follow_executable(event);
@@ -205,7 +220,8 @@ void BufferMap::change(const wire::MemoryEvent& event) {
                                                                       : add_allocation(event);
 }
 
-void BufferMap::apply(const wire::MemoryEvent& event) {
+void BufferMap::apply(const wire::MemoryEvent& event, std::shared_ptr<Lifetime> lifetime) {
+  next_lifetime_ = std::move(lifetime);
   changed_.clear();
   change(event);
   const auto may_be_in_graph = [&](const Buffer& buffer) {

@@ -16,6 +16,14 @@ namespace kspy::collect {
 // run.
 constexpr std::uint64_t kHostIdsFrom = 1'000'000'000'000;
 
+struct Stack;
+
+// Under --check, what all copies of a Buffer learn together. A graph's outlives the map's.
+struct Lifetime {
+  std::shared_ptr<Stack> allocated_by, freed_by;
+  bool is_stream_ordered = false;
+};
+
 struct Buffer {
   std::uint64_t id = 0;
   std::uint64_t address = 0;
@@ -26,9 +34,10 @@ struct Buffer {
   std::uint32_t reservation = 0;  // Mappings share one if each took the place of the last. 0 if not mapped.
   // The `seq` of the first launch that was given a pointer into the buffer, outside a graph.
   mutable std::uint64_t first_use = UINT64_MAX;
-  mutable std::uint64_t made_bytes =
-      0;  // Under --tensors, as far as the tensors reach that it was allocated for.
+  // Under --check-bounds, as far as the tensors reach that it was allocated for.
+  mutable std::uint64_t made_bytes = 0;
   mutable bool is_exported = false;  // Another process may write the allocation.
+  std::shared_ptr<Lifetime> lifetime = nullptr;
 
   bool is_host() const { return id > kHostIdsFrom; }
 
@@ -46,7 +55,8 @@ class BufferMap {
   BufferMap(const BufferMap&) = delete;
   BufferMap& operator=(const BufferMap&) = delete;
 
-  void apply(const wire::MemoryEvent& event);
+  // `lifetime` is for the buffer that the event makes.
+  void apply(const wire::MemoryEvent& event, std::shared_ptr<Lifetime> lifetime = nullptr);
 
   // A freed buffer is found until its memory is given out again. Valid until the next change.
   const Buffer* find(std::uint64_t address) const {
@@ -102,6 +112,7 @@ class BufferMap {
     void undo_free(std::uint64_t begin, std::uint64_t end);
     // Tensors count as freed while their memory is unmapped.
     void set_unmapped(std::uint64_t begin, std::uint64_t end, bool is_unmapped);
+    void forget_freed(std::uint64_t begin, std::uint64_t end);
     void forget_reservation(std::uint64_t begin, std::uint64_t end);
     // The reservation of a buffer in the range, or 0.
     std::uint32_t reservation_in(std::uint64_t begin, std::uint64_t end) const;
@@ -135,6 +146,7 @@ class BufferMap {
   void end_graph_capture(const wire::MemoryEvent& event);
   void follow_executable(const wire::MemoryEvent& event);
 
+  std::shared_ptr<Lifetime> next_lifetime_;
   std::vector<Buffer> changed_;
   Level tensors_{changed_};
   Level allocations_{changed_};

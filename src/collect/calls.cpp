@@ -22,8 +22,10 @@ void decode_multicast(const HookedCall& call, TraceState& trace) {
 
 // A plain load from a multicast object is undefined, so it must not be a buffer, which kspy would read.
 void decode_mem_map(const HookedCall& call, TraceState& trace) {
-  if (call.has_succeeded() && trace.multicast_handles.erase(call.argument(3)) == 0)
-    trace.change_memory({call.argument(0), call.argument(1), wire::MemoryChange::kMapped});
+  using enum wire::MemoryChange;
+  if (call.has_succeeded())
+    trace.change_memory({call.argument(0), call.argument(1),
+                         trace.multicast_handles.erase(call.argument(3)) == 0 ? kMapped : kForeign});
 }
 
 // --capture cannot save a texture or a surface, and so has to recognise a kernel that takes one.

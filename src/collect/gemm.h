@@ -30,7 +30,8 @@ struct Gemm : record::Gemm {
   std::vector<Operand> operands;  // The result is last.
   std::string_view why_no_sizes;  // Empty if one m, n and k describe the whole call.
   bool is_skipped = false;
-  bool has_returned = false;  // Known only under --check-finite.
+  std::optional<std::uint64_t> first_lane;  // As in an OperatorCall.
+  bool has_returned = false;                // Known only under --check-finite.
 };
 
 }  // namespace kspy::collect

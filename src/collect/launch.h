@@ -16,6 +16,8 @@ struct Definition {
   std::shared_ptr<const record::Record> unwritten;
 };
 
+struct KernelUses;
+
 // Shared, because a launch that is held back may outlive the handle that the kernel had.
 struct Kernel {
   binary::KernelName name;
@@ -32,11 +34,14 @@ struct Kernel {
   mutable std::shared_ptr<const record::Limits>
       last_limits;  // Spares a repeated refusal from reading the image.
   mutable Definition definition;
+  mutable std::shared_ptr<KernelUses> uses;  // These two under --check.
+  mutable bool has_run = false;
   mutable std::uint64_t* label_count = nullptr;  // In the log's counts, to save a search for each launch.
 };
 
 struct StackDefinition : Definition {
   std::string caller;
+  bool is_shown_to_checks = false;
 };
 
 struct Stack {

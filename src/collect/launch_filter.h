@@ -40,6 +40,12 @@ class LaunchFilter {
 
   bool is_over() const { return has_counted_all() || next_seq_ >= options_.seq.end; }
 
+  // It may leave some launch out, in another way than by a pause.
+  bool is_selective() const {
+    return selects_by_number() || options_.gemm_only || !options_.kernels.empty() ||
+           !options_.excluded.empty() || !options_.ranges.empty() || !options_.layers.empty();
+  }
+
   // False if none of the next few launches can be selected, whatever their names.
   bool may_select_soon() const {
     constexpr std::uint64_t kFew = 16;

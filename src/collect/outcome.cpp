@@ -40,6 +40,14 @@ std::string Losses::describe() const {
   return text;
 }
 
+Coverage Coverage::of(const record::Coverage& record) {
+  Coverage coverage;
+  coverage.add_checked(record.checked);
+  for (const auto& [count, reason, example] : record.unchecked)
+    coverage.add_unchecked(reason, {example}, count);
+  return coverage;
+}
+
 void Coverage::add_unchecked(std::string_view reason, Example example, std::uint64_t count) {
   if (count == 0) return;
   auto entry = unchecked_.find(reason);

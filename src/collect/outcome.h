@@ -48,6 +48,8 @@ class Coverage {
     std::uint64_t weight = 0;
   };
 
+  static Coverage of(const record::Coverage& record);
+
   void add_checked(std::uint64_t count = 1) { checked_ += count; }
   void add_unchecked(std::string_view reason, Example example, std::uint64_t count = 1);
   void add(const Coverage& other);
@@ -72,7 +74,7 @@ struct Outcome {
   Counts counts;
   LabelCounts recorded_by_label;
   std::string driver_failure;
-  Coverage scanned, guarded;
+  Coverage scanned, guarded, ordered;     // By --check-finite, --check-bounds and --check.
   std::vector<record::Finding> findings;  // They have views of the ProcessInfo.
   bool has_operators = false;
   std::set<std::string> range_names;

@@ -63,13 +63,17 @@ void TraceState::add_notice(std::string_view kind, std::string_view message,
 
 void TraceState::prepare_records(const Launch& launch) {
   if (launch.kernel->definition.id == 0) kernels.prepare_record(launch, log.author());
+  prepare_stack(launch);
+}
+
+void TraceState::prepare_stack(const Launch& launch) {
   if (launch.origin.stack && !launch.origin.stack->definition)
     origins.stacks().prepare_record(launch, log.author());
 }
 
 void TraceState::change_memory(const wire::MemoryEvent& event) {
   if (event.change == wire::MemoryChange::kContextGone) locator->on_context_gone(event.context);
-  buffers.apply(event);
+  order ? order->change_memory(event) : buffers.apply(event);
   observer->on_memory(event);
   if (!records_memory()) return;
   for (const Buffer& buffer : buffers.changed()) {
@@ -113,6 +117,7 @@ ProcessTrace::ProcessTrace(const ProcessInfo& process, const TraceOptions& optio
     for (const auto& [position, call] : open_calls_) launches.push_back(&call.launches.front());
     return launches;
   });
+  if (options.check) state_.order = std::make_unique<OrderRecorder>(state_);
   if (options.paused) state_.add(record::Pause());
 }
 
@@ -160,7 +165,10 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kXlaScope: return state_.origins.apply_xla_scope(bytes);
     case kXlaNode: return state_.origins.apply_xla_node(small<wire::XlaNodeEvent>(bytes));
     case kScope: return state_.tensors.enter(bytes);
-    case kOutputs: state_.tensors.leave(bytes); return state_.observer->on_outputs();
+    case kOutputs:
+      state_.tensors.leave(bytes);
+      if (state_.order) state_.order->release();
+      return state_.observer->on_outputs();
     case kForward: return state_.tensors.note_forward(bytes);
     case kTensorName: return state_.tensors.add_name(bytes);
     case kWorkspace: return state_.tensors.add_workspace(small<wire::WorkspaceEvent>(bytes));
@@ -172,8 +180,12 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kDriver: return on_driver(small<wire::DriverEvent>(bytes));
     case kLoadFailure: return on_load_failure(bytes);
     case kNotice: return on_notice(bytes);
+    case kOrder:
+    case kEdges: return state_.order ? state_.order->on_event(event) : void();
     case kWait:
     case kWaitEnd:
+      if (state_.order) state_.order->on_event(event);
+      [[fallthrough]];
     case kFault:
     case kStream:
     case kClosing: return locator().on_event(event);
@@ -222,7 +234,7 @@ void ProcessTrace::on_launch(const wire::Event& event) {
   } else {
     note_first_uses(launch, state_.buffers);
     if (state_.options.locate) locator().streams().add(event, launch);
-    if (!launch.is_selected) launch.bindings.clear();
+    if (!launch.is_selected && !state_.order) launch.bindings.clear();
   }
   submit(launch, event);
 }
@@ -250,6 +262,8 @@ void ProcessTrace::deliver(Launch& launch, std::uint16_t status) {
       launch.observation && launch.observation->fault_status != 0 && !launch.is_in_graph();
   launch.status = has_faulted ? launch.observation->fault_status : status;
   if (state_.options.sync && !launch.is_graph_capture()) count_wait(launch, synced_);
+  if (state_.order && !launch.is_in_graph() && (status == 0 || status == wire::kStatusUnfinished))
+    state_.order->on_launch(launch);
   if (!state_.observer->holds(launch)) state_.log.add(launch);
 }
 
@@ -260,8 +274,7 @@ void ProcessTrace::on_limits(wire::Bytes bytes) {
   Launch& launch = call->second.launches.front();
   launch.limits = read_limits(*event, *launch.kernel, state_.kernels.images());
   // The finding names its line, even if the filters leave it out.
-  if (launch.origin.stack && !launch.origin.stack->definition)
-    state_.origins.stacks().prepare_record(launch, state_.log.author());
+  state_.prepare_stack(launch);
 }
 
 void ProcessTrace::on_return(const wire::ReturnEvent& event) {
@@ -313,6 +326,7 @@ void ProcessTrace::on_transfer(const BoundTransfer& transfer, const wire::Call& 
     locator().streams().add_stray_copy(
         position, {.event = {call}, .time_us = state_.clock.to_unix_us(call.ticks), .graph = graph});
   }
+  if (state_.order && graph.id == 0) state_.order->on_transfer(transfer, call);
   state_.add_transfer(transfer, call, graph);
 }
 
@@ -351,6 +365,9 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
   const bool times_all = state_.options.time && !filter().is_paused() &&
                          std::ranges::count(graph.nodes, kChild, &GraphNode::kind) > 0;
   state_.graphs.begin_replay(graph);
+  const bool runs = call.capturing == 0 && (event.state != wire::SlotState::kDone || event.status == 0);
+  OrderRecorder* order = runs ? state_.order.get() : nullptr;
+  if (order != nullptr) order->begin_replay(replayed, place);
   // Each replay of a GEMM is a GEMM of its own.
   std::map<const Gemm*, std::shared_ptr<Gemm>> gemms;
   const auto gemm_of_replay = [&](const Gemm& captured) {
@@ -372,6 +389,7 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     if (launch.gemm) launch.gemm = gemm_of_replay(*launch.gemm);
     if (graph.has_changed_buffers) state_.graphs.refresh(launch);
     state_.filter.admit(launch);
+    if (order != nullptr) order->on_node(node, &launch);
     if (times_all && !launch.is_selected) times_.expect(launch, node.cupti_node);
     submit(launch, event, node.cupti_node);
   };
@@ -380,6 +398,7 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     if (node.kind() == kTransfer && node.is_enabled) {
       BoundTransfer transfer = node.transfer;
       if (graph.has_changed_buffers) state_.graphs.refresh(transfer);
+      if (order != nullptr) order->on_node(node, nullptr);
       on_transfer(transfer, call, event.position, place);
     }
     if (node.kind() == kChild || node.kind() == kTransfer || node.kind() == kForeign) continue;
@@ -387,6 +406,7 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     if (node.kind() == kKernel && node.is_enabled) replay_kernel(node);
     ++place.node;
   }
+  if (order != nullptr) order->end_replay();
 }
 
 void ProcessTrace::add_unseen_node(wire::NodeKind kind, const GraphPlace& place) {
@@ -421,6 +441,7 @@ void ProcessTrace::on_graph_node(wire::Bytes bytes) {
 
 void ProcessTrace::on_graph(const wire::GraphEvent& event) {
   state_.graphs.apply(event);
+  if (state_.order) state_.order->on_graph(event);
   const Graph* graph = state_.graphs.find(event.graph);
   if (graph == nullptr || event.device_launchable == 0) return;
   add_blind_spot("device_graph",
@@ -494,6 +515,7 @@ void ProcessTrace::add_blind_spot(std::string_view kind, std::string_view messag
 }
 
 void ProcessTrace::flush() {
+  if (state_.order) state_.order->release(state_.clock.now_us() - kLongestOperatorUs);
   state_.observer->on_flush();
   if (const std::string& first = state_.tensors.first_unreadable(); !first.empty()) {
     state_.add_notice(
@@ -512,15 +534,20 @@ void ProcessTrace::flush() {
 }
 
 void ProcessTrace::release_held(std::string_view why_untimed) {
+  if (state_.order) state_.order->release(INT64_MAX);
   state_.log.release_last();
   announce_open_calls(INT64_MAX, state_.options.last > 0);
   state_.log.release_untimed(why_untimed);
 }
 
 void ProcessTrace::write_coverage(bool is_last) {
-  const auto write = [&](const Coverage& coverage, std::string_view option) {
-    state_.log.add_fact(state_.log.author().sign(coverage.as_record(option), state_.clock.now_us()), is_last);
+  const auto add = [&](record::Coverage coverage) {
+    state_.log.add_fact(state_.log.author().sign(coverage, state_.clock.now_us()), is_last);
   };
+  const auto write = [&](const Coverage& coverage, std::string_view option) {
+    add(coverage.as_record(option));
+  };
+  if (state_.options.check) add(state_.log.order_coverage());
   if (state_.options.locate) write(locator().streams().coverage(), check::kLocateOption);
   if (state_.options.sync) write(synced_, check::kSyncOption);
   if (state_.options.check_finite) write(state_.observer->scanned(), check::kFiniteOption);
@@ -552,6 +579,7 @@ Outcome ProcessTrace::finish(std::optional<Ending> ending) {
           .driver_failure = driver_failure_,
           .scanned = state_.observer->scanned(),
           .guarded = state_.observer->guarded(),
+          .ordered = Coverage::of(state_.log.order_coverage()),
           .findings = state_.log.findings(),
           .has_operators = state_.origins.has_seen_operators(),
           .range_names = state_.origins.range_names(),

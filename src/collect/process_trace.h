@@ -5,6 +5,7 @@
 #include "collect/kernels/catalog.h"
 #include "collect/launch_filter.h"
 #include "collect/locate/locator.h"
+#include "collect/order/recorder.h"
 #include "collect/origin/origins.h"
 #include "collect/output/process_log.h"
 #include "collect/tensors/table.h"
@@ -64,6 +65,7 @@ struct TraceState {
   std::unique_ptr<Observer> observer = std::make_unique<Observer>();
   std::set<std::string, std::less<>> notices;
   std::unique_ptr<Locator> locator;
+  std::unique_ptr<OrderRecorder> order;       // Only under --check.
   std::set<std::uint64_t> multicast_handles;  // Those that are still to be mapped.
 
   // Adds a record with the present time.
@@ -72,7 +74,11 @@ struct TraceState {
   void add_notice(std::string_view kind, std::string_view message, std::optional<record::Module> module = {});
   // Sees to it that the launch's kernel and stack have definitions.
   void prepare_records(const Launch& launch);
+  // The same for only its stack, if it has one. It needs no kernel.
+  void prepare_stack(const Launch& launch);
 
+  // The checks see the records of --check in any case, but those would swamp a log that the user keeps short.
+  bool writes_order() const { return !filter.is_paused() && !filter.is_selective(); }
   bool records_memory() const { return options.memory && !filter.is_paused() && !filter.is_over(); }
   // These two also tell the observer, and write the records of --memory.
   void change_memory(const wire::MemoryEvent& event);

@@ -48,25 +48,27 @@ class Clients {
     }
     if (page == MAP_FAILED) throw system_failure("cannot make shared memory");
     const collect::TraceOptions& options = job.options;
-    page_ = new (page) wire::CollectorPage{
-        .tick_source = collect::best_tick_source(),
-        .supervisor = job.supervisor,
-        .watches_launches =
-            options.sync || options.shows_data() || options.scans() || options.mirrors_memory(),
-        .watches_gemms = options.shows_data(),
-        .records_transfers = options.memory || options.hash || options.locate || options.scans(),
-        .takes_turns = options.mirrors_memory(),
-        .spins = options.asks_often(),
-        .records_stacks = options.stack,
-        .records_python_stacks = options.has_small_capture(),
-        .records_operators = options.ops,
-        .records_tensors = options.tensors,
-        .records_times = options.time,
-        .records_waits = options.locate,
-        .marks_progress = options.locate,
-        .scans_launches = options.scans(),
-        .marks_lanes = options.check_bounds,
-        .instrumentation = options.instrumentation()};
+    page_ = new (page)
+        wire::CollectorPage{.tick_source = collect::best_tick_source(),
+                            .supervisor = job.supervisor,
+                            .watches_launches = options.sync || options.shows_data() || options.scans() ||
+                                                options.mirrors_memory(),
+                            .watches_gemms = options.shows_data(),
+                            .records_transfers = options.memory || options.hash || options.locate ||
+                                                 options.scans() || options.check,
+                            .takes_turns = options.mirrors_memory(),
+                            .spins = options.asks_often(),
+                            .records_stacks = options.stack,
+                            .records_python_stacks = options.has_small_capture(),
+                            .records_operators = options.ops,
+                            .records_tensors = options.tensors,
+                            .records_times = options.time,
+                            .records_waits = options.locate || options.check,
+                            .records_order = options.check,
+                            .marks_progress = options.locate,
+                            .scans_launches = options.scans(),
+                            .marks_lanes = options.check_bounds,
+                            .instrumentation = options.instrumentation()};
     page_->come_alive();
   }
 

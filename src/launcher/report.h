@@ -37,6 +37,7 @@ class Report {
     if (outcome.has_operators) total_.has_operators = true;
     total_.scanned.add(outcome.scanned);
     total_.guarded.add(outcome.guarded);
+    total_.ordered.add(outcome.ordered);
     for (const record::Finding& finding : outcome.findings) digest_.add(finding);
     for (const auto& [label, count] : outcome.recorded_by_label) {
       if (count > 0) total_.recorded_by_label[label] += count;
@@ -170,7 +171,7 @@ class Report {
       say("the log is {}{}. Try kspy summary, kspy print or jq on it", logs.front(),
           logs.size() > 1 ? fmt::format(" and {} more", logs.size() - 1) : "");
     }
-    if (options_.ops && !options_.scans() && options_.capture.empty() && !total_.has_operators &&
+    if (options_.ops && options_.checks().empty() && options_.capture.empty() && !total_.has_operators &&
         has_seen_all)
       say("{} saw no operator of PyTorch's launch a kernel", options_.tensors ? "--tensors" : "--ops");
   }
@@ -202,6 +203,7 @@ class Report {
     const std::string_view option = options_.check_infinities ? check::kInfinityOption : check::kFiniteOption;
     if (options_.checks_data()) say_text(total_.scanned.describe(option, has_seen_all));
     if (options_.check_bounds) say_text(total_.guarded.describe(check::kBoundsOption, has_seen_all));
+    if (options_.check) say_text(total_.ordered.describe(check::kCheckOption, has_seen_all));
     const std::vector<record::Finding> findings = digest_.in_order();
     if (!findings.empty()) remind_of(findings, logs);
     const auto is_unnamed_fault = [](const record::Finding& each) {

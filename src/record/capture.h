@@ -4,6 +4,7 @@
 #include "base/ranges.h"
 #include "record/findings.h"
 #include "record/nonfinite.h"
+#include "record/ordering.h"
 #include "record/overrun.h"
 #include "record/progress.h"
 #include "record/records.h"
@@ -223,10 +224,10 @@ template <typename Visit>
 bool for_each_type(Visit visit) {
   return [&]<typename... Types> {
     return (visit(static_cast<const Types*>(nullptr)) || ...);
-  }.template operator()<Launch, Process, Driver, GraphNode, Pending, BlindSpot, Notice, Kernel, Stack, Pause,
-                        Resume, Mark, Alloc, Free, FreeRefused, Copy, Memset, LayoutCheck, Unended, Waiting,
-                        Fault, Nonfinite, Overrun, Finding, Coverage, Gap, End, Capture, Region, Contents,
-                        Step, Obstacle, CaptureEnd, CaptureCut>();
+  }.template operator()<Launch, Work, Sync, Process, Driver, GraphNode, Pending, BlindSpot, Notice, Kernel,
+                        Stack, Pause, Resume, Mark, Alloc, Free, FreeRefused, Copy, Memset, LayoutCheck,
+                        Unended, Waiting, Fault, Nonfinite, Overrun, Finding, Coverage, Gap, End, Capture,
+                        Region, Contents, Step, Obstacle, CaptureEnd, CaptureCut>();
 }
 
 }  // namespace kspy::record

@@ -47,7 +47,7 @@ struct Finding : Record, Named {
   std::string kind, severity, message, remedy;
   std::vector<std::string> details;
   std::vector<Related> related;
-  std::uint64_t count = 0, unlisted = 0, processes = 0;
+  std::uint64_t count = 0, unlisted = 0, processes = 0, lost_ns = 0;
   std::string fingerprint;
   std::vector<std::uint32_t> ranks;
 
@@ -70,6 +70,8 @@ struct Finding : Record, Named {
     field("unlisted", &Finding::unlisted, kIfSet, "How many more there were");
     field("remedy", &Finding::remedy, kIfSet, "What to try next");
     field("count", &Finding::count, kIfSet, "How often it happened, if more than once");
+    field("lost_ns", &Finding::lost_ns, kIfSet,
+          "The time that [advice on an idle GPU](slow-steps.md) is about");
     field("fingerprint", &Finding::fingerprint, kIfSet, "A hash of what its repeats have in common", kHex);
     field("processes", &Finding::processes, kIfSet);
     field(

@@ -129,23 +129,31 @@
   X(cuCtxSynchronize_v2,                           13000, synchronize<Awaited::kContext>) \
   KSPY_TWINS(X, cuStreamSynchronize, ,              2000, synchronize<Awaited::kStream>) \
   X(cuEventSynchronize,                             2000, synchronize<Awaited::kEvent>) \
-  KSPY_TWINS(X, cuStreamQuery, ,                    2000, query, void*) \
-  X(cuEventQuery,                                   2000, query, void*) \
+  KSPY_TWINS(X, cuStreamQuery, ,                    2000, query_stream) \
+  X(cuEventQuery,                                   2000, query_event) \
   \
-  KSPY_TWINS(X, cuStreamWaitEvent, ,                3020, hold_up_stream, void*, void*, unsigned) \
-  X(cuCtxWaitEvent,                                12050, hold_up_stream, void*, void*) \
-  X(cuGreenCtxWaitEvent,                           12040, hold_up_stream, void*, void*) \
-  KSPY_TWINS(X, cuStreamWaitValue32, ,              8000, hold_up_stream, void*, Word, Word, unsigned) \
-  KSPY_TWINS(X, cuStreamWaitValue32, _v2,          11070, hold_up_stream, void*, Word, Word, unsigned) \
-  KSPY_TWINS(X, cuStreamWaitValue64, ,              9000, hold_up_stream, void*, Word, Word, unsigned) \
-  KSPY_TWINS(X, cuStreamWaitValue64, _v2,          11070, hold_up_stream, void*, Word, Word, unsigned) \
-  KSPY_TWINS(X, cuStreamBatchMemOp, ,               8000, hold_up_stream, void*, unsigned, void*, unsigned) \
-  KSPY_TWINS(X, cuStreamBatchMemOp, _v2,           11070, hold_up_stream, void*, unsigned, void*, unsigned) \
-  KSPY_TWINS(X, cuLaunchHostFunc, ,                10000, hold_up_stream, void*, void*, void*) \
-  KSPY_TWINS(X, cuLaunchHostFunc, _v2,             13010, hold_up_stream, void*, void*, void*, unsigned) \
-  KSPY_TWINS(X, cuStreamAddCallback, ,              5000, hold_up_stream, void*, void*, void*, unsigned) \
-  KSPY_TWINS(X, cuWaitExternalSemaphoresAsync, ,   10000, hold_up_stream, void*, void*, unsigned, void*) \
-  KSPY_TWINS(X, cuSignalExternalSemaphoresAsync, , 10000, hold_up_stream, void*, void*, unsigned, void*) \
+  KSPY_TWINS(X, cuEventRecord, ,                    2000, record_event) \
+  KSPY_TWINS(X, cuEventRecordWithFlags, ,          11010, record_event, unsigned) \
+  X(cuCtxRecordEvent,                              12050, order_context<OrderCall::kRecordEvent>) \
+  X(cuGreenCtxRecordEvent,                         12040, order_context<OrderCall::kRecordEvent>) \
+  KSPY_TWINS(X, cuStreamWaitEvent, ,                3020, wait_event, unsigned) \
+  X(cuCtxWaitEvent,                                12050, order_context<OrderCall::kWaitEvent>) \
+  X(cuGreenCtxWaitEvent,                           12040, order_context<OrderCall::kWaitEvent>) \
+  KSPY_TWINS(X, cuStreamWaitValue32, ,              8000, wait_value, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWaitValue32, _v2,          11070, wait_value, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWaitValue64, ,              9000, wait_value, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWaitValue64, _v2,          11070, wait_value, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWriteValue32, ,             8000, send_signal, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWriteValue32, _v2,         11070, send_signal, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWriteValue64, ,             9000, send_signal, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamWriteValue64, _v2,         11070, send_signal, Word, Word, unsigned) \
+  KSPY_TWINS(X, cuStreamBatchMemOp, ,               8000, batch_values, unsigned, void*, unsigned) \
+  KSPY_TWINS(X, cuStreamBatchMemOp, _v2,           11070, batch_values, unsigned, void*, unsigned) \
+  KSPY_TWINS(X, cuLaunchHostFunc, ,                10000, send_signal, void*, void*) \
+  KSPY_TWINS(X, cuLaunchHostFunc, _v2,             13010, send_signal, void*, void*, unsigned) \
+  KSPY_TWINS(X, cuStreamAddCallback, ,              5000, send_signal, void*, void*, unsigned) \
+  KSPY_TWINS(X, cuWaitExternalSemaphoresAsync, ,   10000, wait_semaphores) \
+  KSPY_TWINS(X, cuSignalExternalSemaphoresAsync, , 10000, signal_semaphores) \
   KSPY_TWINS(X, cuMemPrefetchAsync, ,               8000, hold_up_stream, Word, Word, int, void*) \
   KSPY_TWINS(X, cuMemPrefetchAsync, _v2,           12020, hold_up_stream, Word, Word, Word, unsigned, void*) \
   \
@@ -191,6 +199,12 @@
   KSPY_TWINS(X, cuMemFreeAsync, ,                  11020, release_async) \
   X(cuMemFreeHost,                                  2000, release) \
   X(cuMemHostUnregister,                            4000, release) \
+  X(cuIpcOpenMemHandle,                             4010, note_foreign_memory, StackWords<8>, unsigned) \
+  X(cuIpcOpenMemHandle_v2,                         11000, note_foreign_memory, StackWords<8>, unsigned) \
+  X(cuMemPoolImportPointer,                        11020, note_foreign_memory, void*, void*) \
+  X(cuExternalMemoryGetMappedBuffer,               10000, note_foreign_memory, void*, void*) \
+  X(cuGraphicsResourceGetMappedPointer_v2,          3020, note_foreign_memory, void*, void*) \
+  X(cuModuleGetGlobal_v2,                           3020, note_foreign_memory, void*, void*, const char*) \
   X(cuMemUnmap,                                    10020, unmap) \
   X(cuMemAddressFree,                              10020, free_reservation) \
   X(_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE, 0, report_tensor) \

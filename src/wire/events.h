@@ -56,11 +56,13 @@ enum class EventKind : std::uint8_t {
   kXlaNode,       // XlaNodeEvent
   kWorkspace,     // WorkspaceEvent
   kLimits,        // LimitsEvent
-  kWait,          // WaitEvent. This and the next four are in waits.h.
+  kWait,          // WaitEvent. This and the next six are in waits.h.
   kWaitEnd,       // WaitEndEvent
   kFault,         // FaultEvent
   kStream,        // StreamEvent
   kClosing,       // ClosingEvent
+  kOrder,         // OrderEvent
+  kEdges,         // EdgesEvent, then the handles of the nodes that it depends on
   kEnd,           // No event has this kind. It stays last, so that SlotWord can check that every kind fits.
 };
 
@@ -98,6 +100,9 @@ inline std::uint64_t read_ticks(TickSource source) {
   return source == TickSource::kTsc ? __builtin_ia32_rdtsc() : static_cast<std::uint64_t>(now_ns());
 }
 
+// Only known under `records_order`. The legacy stream and the blocking ones wait for each other.
+enum class StreamKind : std::uint8_t { kUnknown, kLegacy, kBlocking, kNonBlocking };
+
 // Who made a call, when, and where its work was queued.
 struct Call {
   std::uint64_t ticks;
@@ -105,7 +110,8 @@ struct Call {
   std::uint32_t tid;
   std::int16_t device;
   Api api;
-  std::uint8_t capturing;
+  std::uint8_t capturing : 4;
+  StreamKind stream_kind : 4;
 };
 
 enum LaunchFlag : std::uint8_t {
@@ -350,6 +356,7 @@ enum class MemoryChange : std::uint8_t {
   kCaptureEnded,    // `size` counts its nodes. `address` is its CUgraph, or 0 if captures have overlapped.
   kInstantiated,    // `address` is the CUgraph, and `context` the executable.
   kExecutableGone,  // `context` is the executable.
+  kForeign,         // It is no buffer, and so no freed one either.
 };
 
 struct MemoryEvent {
@@ -359,6 +366,8 @@ struct MemoryEvent {
   // The context whose end frees the memory: 0 if it is mapped or pooled. For a tensor or a capture, the
   // stream.
   std::uint64_t context = 0;
+  std::uint64_t stack = 0;  // These two only under `records_order`.
+  std::uint32_t tid = 0;
 };
 
 struct TransferSide {

@@ -147,6 +147,7 @@ struct CollectorPage {
   bool records_tensors;
   bool records_times;
   bool records_waits;
+  bool records_order;
   bool marks_progress;
   bool scans_launches;
   bool marks_lanes;

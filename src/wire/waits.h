@@ -1,11 +1,12 @@
-// The events that say where the host waits for the GPU, and that the GPU has failed.
+// The events that say where the host waits for the GPU, what orders the GPU's work, and that the GPU has
+// failed.
 #pragma once
 
 #include "wire/events.h"
 
 namespace kspy::wire {
 
-// A function of the driver or the runtime, padded with NULs.
+// A function of the driver or the runtime, or an operator, padded with NULs.
 struct FunctionName {
   std::array<char, 40> letters{};
 
@@ -35,12 +36,42 @@ struct WaitEvent {
   std::uint64_t stack;
   FunctionName function;
   Awaited awaited;
+  FunctionName op{};  // The outermost of ATen's operators that the thread is in.
 };
 
 struct WaitEndEvent {
   std::uint64_t ticks;
   std::uint32_t tid;
   std::int32_t status;
+};
+
+enum class OrderCall : std::uint8_t {
+  kRecordEvent,  // Without a stream, for a whole context.
+  kWaitEvent,    // Likewise.
+  kWaitUnseen,   // The stream waits for a value in memory, or for a semaphore.
+  kSignal,       // The stream tells the host or the GPU how far it is, in some way that is no event.
+  kStreamIdle,   // A query has succeeded. Without a stream, a context has ended.
+  kEventDone,
+  kAllocate,  // In stream order.
+  kFree,
+};
+
+// A call that orders work, and does not wait. Only sent under `records_order`, and never in a graph capture.
+struct OrderEvent {
+  Call call;
+  std::uint64_t handle;  // The event or the address.
+  std::uint64_t stack;   // Only for kFree.
+  FunctionName function;
+  OrderCall order;
+};
+
+// What a node of a graph that is being instantiated depends on. Each comes after all of those.
+struct EdgesEvent {
+  std::uint64_t graph;
+  std::uint64_t node;
+  std::uint32_t count;
+  bool waits_outside;  // For an event, a value or a semaphore.
+  bool signals_outside;
 };
 
 // A call has returned the error of a kernel. Sent once for each context.

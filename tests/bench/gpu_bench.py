@@ -149,6 +149,9 @@ class Bench:
         self.steps("llama", [*ways, "DETECT_ANOMALY=1"], copies=1)
         self.steps("llama-graph", ways, copies=1)
 
+    def races(self) -> None:
+        self.steps("gpt2", ["--check", "TORCH_CUDA_SANITIZER=1"], copies=2)
+
     def bounds(self) -> None:
         self.steps("llama", ["--check-bounds", *([SANITIZER] if shutil.which(SANITIZER) else [])], copies=1)
         self.steps("llama-graph", ["--check-bounds"], copies=1)
@@ -185,6 +188,7 @@ def main() -> None:
         "times",
         "options",
         "checks",
+        "races",
         "bounds",
         "unselected",
         "gpu_memory",

@@ -22,6 +22,7 @@ WORKLOADS = {
 # Those that only some tests run.
 NEEDS = WORKLOADS | {
     "torch_faults.py": "triton",
+    "torch_healthy.py": "triton",
     "torch_infer.py": "transformers",
     "torch_llama.py": "transformers",
     "torch_models.py": "transformers",
@@ -29,6 +30,7 @@ NEEDS = WORKLOADS | {
     "torch_nans.py": "triton",
     "torch_pairs.py": "triton",
     "torch_strays.py": "triton",
+    "torch_streams.py": "triton",
     "triton_rms.py": "triton",
     "tvm_mlp.py": "tvm",
 }

@@ -361,4 +361,17 @@ std::int32_t address_slot(std::uint32_t architecture) {
 
 Instruction decode(Bytes code, std::uint32_t architecture) { return Decoder(code, architecture).decode(); }
 
+bool stores_plainly(Bytes code, std::uint32_t architecture) {
+  constexpr unsigned kStoreGlobal = 0x186;
+  // ATOM, RED and their forms for global memory, for floats and with a comparison.
+  constexpr std::array kAtomics = {0x18aU, 0x18bU, 0x18eU, 0x1a2U, 0x1a3U, 0x1a6U, 0x1a8U, 0x1a9U};
+  bool has_store = false;
+  for (std::size_t at = 0; at + kInstructionBytes <= code.size(); at += kInstructionBytes) {
+    const unsigned opcode = read<std::uint16_t>(code, at, "an instruction") % kOpcodes.size();
+    if (std::ranges::count(kAtomics, opcode) > 0) return false;
+    has_store = has_store || opcode == kStoreGlobal;
+  }
+  return has_store && is_known_architecture(architecture);
+}
+
 }  // namespace kspy::binary::sass

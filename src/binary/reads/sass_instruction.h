@@ -88,4 +88,7 @@ std::int32_t address_slot(std::uint32_t architecture);
 // Of the first kInstructionBytes of `code`. The architecture must be known.
 Instruction decode(Bytes code, std::uint32_t architecture);
 
+// Whether the code stores to global memory, and has no atomics there. False for an unknown architecture.
+bool stores_plainly(Bytes code, std::uint32_t architecture);
+
 }  // namespace kspy::binary::sass

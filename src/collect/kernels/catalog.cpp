@@ -6,7 +6,9 @@
 #include "binary/line_table.h"
 #include "binary/ptx.h"
 #include "binary/pytorch.h"
+#include "binary/reads/sass_instruction.h"
 #include "collect/kernels/ptx_access.h"
+#include "collect/order/uses.h"
 #include "log/secrets.h"
 #include "record/writer.h"
 
@@ -146,6 +148,30 @@ void KernelCatalog::read_access(Kernel& kernel) {
   }
 }
 
+void KernelCatalog::read_uses(const Kernel& kernel) {
+  // NCCL's PTX takes seconds to inflate.
+  constexpr std::uint64_t kLargestRead = std::uint64_t{32} << 20;
+  const std::string& symbol = kernel.name.mangled;
+  KernelUses& uses = *(kernel.uses = std::make_shared<KernelUses>());
+  const auto take = [&](std::string_view ptx) {
+    const std::optional<PtxBody> body = uses.sampler ? std::nullopt : read_ptx_body(ptx, symbol);
+    if (std::optional<PtxProgram> program = body ? PtxProgram::of(*body, kernel.params) : std::nullopt)
+      uses.sampler.emplace(std::move(*program));
+  };
+  or_nothing([&] {
+    const auto is_large = [](const binary::FatbinEntry& entry) { return entry.inflated_size > kLargestRead; };
+    if (std::ranges::any_of(binary::read_entries(images_.bytes(kernel.event.image)), is_large)) return;
+    if (const auto compilation = compilations_.source_of(kernel.event.image)) take(compilation->ptx);
+    if (const binary::Cubin* cubin =
+            images_.open(kernel.event.image).cubin_with(symbol, kernel.event.architecture)) {
+      uses.stores_plainly =
+          binary::sass::stores_plainly(binary::SassKernel::in(*cubin, symbol).code, cubin->architecture());
+      std::ranges::for_each(cubin->kept_ptx(), take);
+    }
+    if (!uses.sampler) take(binary::as_text(code_of(kernel, binary::CodeKind::kPtx)));
+  });
+}
+
 void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& triton) {
   if (!layouts_) {
     layouts_ = decode::Layouts::built_in();
@@ -209,8 +235,9 @@ std::optional<record::LayoutCheck> KernelCatalog::define(wire::Bytes bytes, Chan
   if (triton)
     kernel->constants =
         triton->constants(options_.arguments == ArgumentDetail::kFull ? SIZE_MAX : kShortList);
-  // --locate names a launch that the filters leave out, with its arguments.
-  if (kernel->layout_error.empty() && (kernel->is_selected || options_.locate)) describe(*kernel, triton);
+  // --locate and --check name a launch that the filters leave out, with its arguments.
+  if (kernel->layout_error.empty() && (kernel->is_selected || options_.locate || options_.check))
+    describe(*kernel, triton);
   kernels_[event.id] = kernel;
 
   if (!options_.check_layouts || event.source != wire::LayoutSource::kDriver) return std::nullopt;

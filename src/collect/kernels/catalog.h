@@ -36,6 +36,9 @@ class KernelCatalog {
   // Gives the launch's kernel its definition, which says where its code is and how that was made.
   void prepare_record(const Launch& launch, const Author& author);
 
+  // Gives the kernel its `uses`.
+  void read_uses(const Kernel& kernel);
+
   // The variables in the kernel's module, as far as its image gives them.
   std::vector<binary::Variable> variables_of(const Kernel& kernel);
 

@@ -57,7 +57,7 @@ void Locator::on_event(const wire::Event& event) {
     const auto wait = wire::take<wire::WaitEvent>(bytes);
     if (!wait || waits_.size() >= kMaxWaits) return;
     waits_[wait->call.tid] = {*wait, event.position, trace_.clock.to_unix_us(wait->call.ticks),
-                              trace_.origins.stacks().find(wait->stack)};
+                              trace_.origins.stack_of(wait->call.tid, wait->stack)};
   } else if (event.kind == kWaitEnd) {
     on_wait_end(wire::take<wire::WaitEndEvent>(bytes).value());
   } else if (event.kind == kFault) {
@@ -81,11 +81,10 @@ void Locator::on_wait_end(const wire::WaitEndEvent& event) {
   if (wait.event.awaited == wire::Awaited::kContext) streams_.note_idle(wait.position, {}, wait.event.handle);
 }
 
-// `holder` has the stack, and gets a kernel if it has none.
-void Locator::name_caller(record::HostCall& record, Launch& holder) {
+// `holder` has the stack.
+void Locator::name_caller(record::HostCall& record, const Launch& holder) {
   if (!holder.origin.stack) return;
-  if (!holder.kernel) holder.kernel = trace_.kernels.find(wire::kUnknownKernel);
-  if (!holder.origin.stack->definition) trace_.origins.stacks().prepare_record(holder, trace_.log.author());
+  trace_.prepare_stack(holder);
   record.caller = holder.origin.stack->definition->caller;
   record.stack_id = holder.origin.stack->definition->id;
 }
@@ -95,7 +94,7 @@ void Locator::describe(std::vector<Sighting> sightings, std::string_view occasio
   record::Unended record;
   for (Sighting& seen : sightings) {
     Launch& launch = seen.launch;
-    Launch replay{.time_us = launch.time_us, .origin = seen.replay.value_or(Origin())};
+    const Launch replay{.time_us = launch.time_us, .origin = seen.replay.value_or(Origin())};
     record::HostCall replayed;
     name_caller(replayed, replay);
     if (seen.replay) trace_.origins.take_replay(launch.origin, *seen.replay, seen.added_by);
@@ -124,7 +123,7 @@ void Locator::describe(std::vector<Sighting> sightings, std::string_view occasio
 }
 
 void Locator::describe_waits(std::string_view occasion, std::int64_t until_us, const Take& take) {
-  const auto add = [&](const wire::Call& call, std::string_view function, Launch holder,
+  const auto add = [&](const wire::Call& call, std::string_view function, const Launch& holder,
                        std::optional<std::uint64_t> seq) {
     record::Waiting record;
     record.tid = call.tid;
@@ -176,8 +175,8 @@ void Locator::on_fault(const wire::FaultEvent& event) {
   describe(streams_.sightings(), Occasion::kFault, present_us(), into_log(kKeptFacts));
   if (record.marked) describe_waits(Occasion::kFault, present_us(), into_log(0));
   streams_.note_fault();
-  Launch holder{.time_us = trace_.clock.to_unix_us(event.ticks),
-                .origin = {trace_.origins.stacks().find(event.stack)}};
+  const Launch holder{.time_us = trace_.clock.to_unix_us(event.ticks),
+                      .origin = {trace_.origins.stacks().find(event.stack)}};
   name_caller(record, holder);
   into_log(1)(trace_.log.author().sign(record, holder.time_us), {&holder});
 }

@@ -54,7 +54,7 @@ class Locator {
   void read_marks();
   void on_wait_end(const wire::WaitEndEvent& event);
   void on_fault(const wire::FaultEvent& event);
-  void name_caller(record::HostCall& record, Launch& holder);
+  void name_caller(record::HostCall& record, const Launch& holder);
   void describe(std::vector<Sighting> sightings, std::string_view occasion, std::int64_t until_us,
                 const Take& take);
   void describe_waits(std::string_view occasion, std::int64_t until_us, const Take& take);

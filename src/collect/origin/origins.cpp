@@ -115,7 +115,8 @@ void StackCatalog::prepare_record(const Launch& launch, const Author& author) {
   if (!known) {
     known = std::make_shared<StackDefinition>();
     known->id = record.id = ++last_id_;
-    known->caller = caller_of(record.frames, launch.kernel->name, process_.environment);
+    known->caller = caller_of(record.frames, launch.kernel ? launch.kernel->name : binary::KernelName(),
+                              process_.environment);
     unwritten_bytes_ += json.size() + record.frames.size() * sizeof(record::Frame);
     known->unwritten = author.share(std::move(record), launch.time_us);
   }
@@ -199,13 +200,22 @@ std::shared_ptr<const NvtxRanges> OriginTable::read_ranges(std::string_view text
   return ranges;
 }
 
+// With several backward passes under way, there is no telling whose work a thread does.
+const OriginTable::BackwardPass* OriginTable::pass_of(const Thread& thread) const {
+  return thread.runs_backward && passes_.size() == 1 ? &passes_.begin()->second.back() : nullptr;
+}
+
+std::shared_ptr<Stack> OriginTable::stack_of(std::uint32_t tid, std::uint64_t key) {
+  const auto thread = passes_.empty() ? threads_.end() : threads_.find(tid);
+  const BackwardPass* pass = thread != threads_.end() ? pass_of(thread->second) : nullptr;
+  return pass != nullptr ? stacks_.join(stacks_.find(key), pass->stack) : stacks_.find(key);
+}
+
 Origin OriginTable::look_up(std::uint32_t tid) {
   const auto found = threads_.find(tid);
   if (found == threads_.end()) return {};
   Thread& thread = found->second;
-  // With several backward passes under way, there is no telling whose work this is.
-  const bool works_for_one = thread.runs_backward && passes_.size() == 1;
-  const BackwardPass* pass = works_for_one ? &passes_.begin()->second.back() : nullptr;
+  const BackwardPass* pass = pass_of(thread);
 
   scratch_ = thread.started_ranges;
   if (pass != nullptr) scratch_ += pass->pushed_ranges;

@@ -55,6 +55,8 @@ class OriginTable {
   StackCatalog& stacks() { return stacks_; }
   void apply(wire::Bytes bytes);
   Origin of(std::uint32_t tid) { return threads_.empty() ? Origin() : look_up(tid); }
+  // For a call that is no launch, and has sent the key of its stack. Null if that is not known.
+  std::shared_ptr<Stack> stack_of(std::uint32_t tid, std::uint64_t key);
 
   XlaTable& xla() { return xla_; }
   void apply_xla_scope(wire::Bytes bytes);
@@ -89,6 +91,7 @@ class OriginTable {
   };
 
   void follow_backward(const wire::OriginEvent& event, const Thread& thread);
+  const BackwardPass* pass_of(const Thread& thread) const;
   Origin look_up(std::uint32_t tid);
   std::shared_ptr<const NvtxRanges> read_ranges(std::string_view text);
 

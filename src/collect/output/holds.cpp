@@ -10,8 +10,6 @@ constexpr std::size_t kMaxRecordBytes = 32'000'000;
 
 // A kernel may never end, and the log must still show it.
 constexpr std::int64_t kLongestWaitUs = 60'000'000;
-// An operator can wait for a kernel that hangs. Its launches then go without their outputs.
-constexpr std::int64_t kLongestOperatorUs = 1'000'000;
 constexpr std::int64_t kLongestWatchedOperatorUs = 60'000'000;
 constexpr std::size_t kMaxWaitingBytes = 64'000'000;
 

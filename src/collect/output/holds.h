@@ -7,6 +7,9 @@
 
 namespace kspy::collect {
 
+// An operator can wait for a kernel that hangs. Its launches then go without their outputs.
+constexpr std::int64_t kLongestOperatorUs = 1'000'000;
+
 // A raw launch, or else any other record.
 struct Held {
   explicit Held(const Launch& raw) : launch(std::make_unique<Launch>(raw)), bytes(raw.footprint()) {}

@@ -96,6 +96,21 @@ void ProcessLog::add(std::shared_ptr<const record::Record> record) {
   }
 }
 
+void ProcessLog::add_order(const record::Record& record, bool is_written, const Launch* launch) {
+  checks_.take_written(record);
+  if (is_written) writer_.add(record);
+  if (launch == nullptr || !checks_.findings().awaits_call(launch->seq)) return;
+  if (const auto& kernel = launch->kernel->definition.unwritten) checks_.note(*kernel);
+  recorder_.fill(launch_, *launch);
+  checks_.note(author_->sign(launch_, launch->time_us));
+}
+
+void ProcessLog::define_for_checks(const std::shared_ptr<StackDefinition>& stack, bool is_written) {
+  if (is_written) return define(*stack, stack);
+  if (stack->unwritten && !std::exchange(stack->is_shown_to_checks, true))
+    checks_.take_written(*stack->unwritten);
+}
+
 void ProcessLog::add_pending(Launch launch) {
   launch.is_pending = true;
   launch.time = nullptr;

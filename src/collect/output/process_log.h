@@ -53,6 +53,12 @@ class ProcessLog {
     checks_.take_promptly(record);
     write(record).is_cited = is_cited;
   }
+  // For a record of --check, which also passes both holds. A finding that it makes gets the text of `launch`.
+  void add_order(const record::Record& record, bool is_written, const Launch* launch = nullptr);
+  // Shows the checks a stack that such a record has.
+  void define_for_checks(const std::shared_ptr<StackDefinition>& stack, bool is_written);
+  // Of --check, so far.
+  record::Coverage order_coverage() const { return checks_.coverage(); }
   // Writes a `gap` record here, and makes the log incomplete. `reason` is one of the schema's words.
   void add_gap(std::uint64_t lost, std::string_view reason);
   // A ring slot could not be read. Neighbouring ones share a `gap`.

@@ -27,6 +27,8 @@ struct OperatorCall {
   // By id, its launches' buffers that no tensor has been seen in. Once it has returned, only those that it
   // has freed, which were its workspaces.
   std::map<std::uint64_t, Buffer> workspaces;
+  // Under --check, where its first launch went: its stream, and that again or else its branch of a graph.
+  std::optional<std::uint64_t> stream = {}, first_lane = {};
 
   bool has_workspace(const Buffer& buffer) const { return !is_open && workspaces.contains(buffer.id); }
 };

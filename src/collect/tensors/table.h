@@ -30,6 +30,12 @@ class TensorTable {
 
   // The tensor that was last seen at that address of the buffer, with its name if it has one.
   std::optional<SeenTensor> tensor_at(std::uint64_t address, const Buffer& buffer) const;
+  // The operator that the thread is in, if that has launched anything. Otherwise null.
+  const OperatorCall* open_call(std::uint32_t tid) const {
+    const auto thread = threads_.find(tid);
+    return thread != threads_.end() && !thread->second.calls.empty() ? thread->second.calls.back().get()
+                                                                     : nullptr;
+  }
 
   // Names the first tensor that kspy could not read, by its operator or as a weight. Empty if there is none.
   const std::string& first_unreadable() const { return first_unreadable_; }

@@ -48,6 +48,16 @@ inline bool only_orders(CUgraphNodeType type) {
          type == CU_GRAPH_NODE_TYPE_EVENT_RECORD;
 }
 
+inline bool waits_outside(int type) {
+  return type == CU_GRAPH_NODE_TYPE_WAIT_EVENT || type == CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT ||
+         type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP;
+}
+
+inline bool signals_outside(int type) {
+  return type == CU_GRAPH_NODE_TYPE_EVENT_RECORD || type == CU_GRAPH_NODE_TYPE_EXT_SEMAS_SIGNAL ||
+         type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP || type == CU_GRAPH_NODE_TYPE_HOST;
+}
+
 inline std::optional<wire::Transfer> read_transfer(CUgraphNode node, CUgraphNodeType type) {
   CUDA_MEMCPY3D copy{};
   CUDA_MEMSET_NODE_PARAMS memset{};
@@ -107,6 +117,24 @@ class GraphSnapshot {
   void add_transfer(CUgraphNode node, const wire::Transfer& transfer, std::uint32_t depth = 0) {
     ring_.send(wire::EventKind::kGraphNode, node_event(node, depth, wire::NodeKind::kTransfer),
                wire::bytes_of(transfer));
+  }
+
+  // A child graph's first nodes depend on `outer`, and its own node on all of its nodes, which this returns.
+  Nodes add_edges(CUgraph graph, const Nodes& outer = {}) {
+    Nodes nodes = in_dependency_order(graph).value_or(Nodes());
+    for (CUgraphNode node : nodes) {
+      Nodes before = dependencies_of(node).value_or(Nodes());
+      if (before.empty()) before = outer;
+      const int type = type_of(node);
+      if (CUgraph child = nullptr;
+          type == CU_GRAPH_NODE_TYPE_GRAPH && driver().child_graph(node, &child) == CUDA_SUCCESS)
+        std::ranges::copy(add_edges(child, before), std::back_inserter(before));
+      ring_.send(wire::EventKind::kEdges,
+                 wire::EdgesEvent{number_of(executable_), number_of(node), size_of(before),
+                                  waits_outside(type), signals_outside(type)},
+                 before);
+    }
+    return nodes;
   }
 
   // Applies what has been added, to `node` or to the whole graph.
@@ -172,6 +200,7 @@ inline CUresult instantiate_with_flags(Real real, CUgraphExec* executable, CUgra
     report_memory({number_of(graph), 0, wire::MemoryChange::kInstantiated, number_of(*executable)});
     GraphSnapshot snapshot(call.ring, *executable);
     snapshot.add_graph(graph);
+    if (call.ring.collector().records_order) snapshot.add_edges(graph);
     snapshot.commit_instantiation(device_launchable, made);
   });
 }

@@ -1,6 +1,7 @@
 // Writes a launch's event: its shape, its parameters and its attributes.
 #include "shim/hooks/launches.h"
 
+#include "shim/hooks/waits.h"
 #include "shim/probes/context.h"
 
 namespace kspy::shim {
@@ -155,6 +156,16 @@ void LaunchRequest::apply(std::span<const CUlaunchAttribute> given) {
       default:
         if (listed_count < UINT8_MAX && is_listed(attribute)) ++listed_count;
     }
+  }
+}
+
+void report_launch_events(const LaunchRequest& request) {
+  for (const CUlaunchAttribute& attribute : request.attributes) {
+    // Both have the event as their first member.
+    if (id_of(attribute) == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT ||
+        id_of(attribute) == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT)
+      report_order("cuLaunchKernelEx", OrderCall::kRecordEvent, request.stream,
+                   number_of(attribute.value.programmaticEvent.event));
   }
 }
 

@@ -238,6 +238,9 @@ wire::Shape shape_in(const Config& config) {
                   {config.blockDimX, config.blockDimY, config.blockDimZ}, config.sharedMemBytes);
 }
 
+// A launch can record an event too, through an attribute.
+void report_launch_events(const LaunchRequest& request);
+
 template <DefaultStream Default>
 CUresult driver_launch_ex(CUresult (*real)(const CUlaunchConfig*, CUfunction, void**, void**),
                           const CUlaunchConfig* config, CUfunction function, void** params, void** extra) {
@@ -249,7 +252,9 @@ CUresult driver_launch_ex(CUresult (*real)(const CUlaunchConfig*, CUfunction, vo
                         params,
                         extra};
   apply_attributes(request, config->attrs, config->numAttrs);
-  return trace_driver_launch(request, [&] { return real(config, function, params, extra); });
+  const CUresult result = trace_driver_launch(request, [&] { return real(config, function, params, extra); });
+  if (result == CUDA_SUCCESS && !request.attributes.empty()) report_launch_events(request);
+  return result;
 }
 
 // All the attributes that the driver has for a graph's kernel node.

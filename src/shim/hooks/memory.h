@@ -4,6 +4,7 @@
 #include "shim/hooks/waits.h"
 #include "shim/loader/objects.h"
 #include "shim/origin/origin.h"
+#include "shim/python/frames.h"
 #include "shim/state/driver.h"
 #include "shim/watch/watch.h"
 
@@ -16,11 +17,27 @@ inline void report_memory(const wire::MemoryEvent& event) {
   if (wire::RingWriter* ring = active_ring()) ring->send_small(wire::EventKind::kMemory, event);
 }
 
+// For an allocation or a free, which the report of a stale pointer names.
+inline void report_with_stack(wire::MemoryEvent event) {
+  wire::RingWriter* ring = active_ring();
+  if (ring == nullptr) return;
+  if (ring->collector().records_order) [[unlikely]] {
+    const KeepErrno keep_errno;
+    // A native stack is slow to take, and PyTorch's own threads free many tensors.
+    const bool is_tensor = event.change == wire::MemoryChange::kTensorAllocated ||
+                           event.change == wire::MemoryChange::kTensorFreed;
+    event.stack =
+        send_stack(*ring, thread_origin().runs_backward || (is_tensor && python_interpreter() != nullptr));
+    event.tid = thread_id();
+  }
+  ring->send_small(wire::EventKind::kMemory, event);
+}
+
 template <wire::MemoryChange Where>
 void add_memory(Succeeded, std::uint64_t address, std::size_t size) {
   CUcontext context = nullptr;
   driver().current_context(&context);
-  report_memory({address, size, Where, number_of(context)});
+  report_with_stack({address, size, Where, number_of(context)});
 }
 
 template <wire::MemoryChange Where>
@@ -36,9 +53,12 @@ inline void allocate_pitched(Succeeded call, const std::uint64_t* address, const
 inline void allocate_async(Succeeded call, const std::uint64_t* address, std::size_t size, CUstream stream) {
   note_other_work();
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-  driver().capture_status(explicit_stream(stream, call.null_means), &capture);
-  report_memory({*address, size,
-                 capture == CU_STREAM_CAPTURE_STATUS_NONE ? kOnDevice : wire::MemoryChange::kGraphAllocated});
+  stream = explicit_stream(stream, call.null_means);
+  driver().capture_status(stream, &capture);
+  report_with_stack(
+      {*address, size,
+       capture == CU_STREAM_CAPTURE_STATUS_NONE ? kOnDevice : wire::MemoryChange::kGraphAllocated});
+  report_order("cuMemAllocAsync", OrderCall::kAllocate, stream, *address);
 }
 
 inline void allocate_from_pool(Succeeded call, const std::uint64_t* address, std::size_t size, void* /*pool*/,
@@ -49,7 +69,7 @@ inline void allocate_from_pool(Succeeded call, const std::uint64_t* address, std
 // Reports before the real call. After it, another thread may already have been given the address.
 inline CUresult give_back(Real real, const wire::MemoryEvent& event, std::optional<CUstream> stream = {}) {
   Turn turn(active_ring());
-  report_memory(event);
+  report_with_stack(event);
   turn.end();
   await_scans_of_freed(stream);
   const CUresult result = wait_in(real, Awaited::kFree, event.address, real);
@@ -63,11 +83,21 @@ inline CUresult release(Real real, std::uint64_t address) {
 }
 
 inline CUresult release_async(Real real, std::uint64_t address, CUstream stream) {
-  return give_back(real, {address, 0, wire::MemoryChange::kFreed}, explicit_stream(stream, real.null_means));
+  stream = explicit_stream(stream, real.null_means);
+  report_order(real.symbol, OrderCall::kFree, stream, address);
+  return give_back(real, {address, 0, wire::MemoryChange::kFreed}, stream);
 }
 
 inline CUresult unmap(Real real, std::uint64_t address, std::size_t size) {
   return give_back(real, {address, size, wire::MemoryChange::kUnmapped});
+}
+
+// Memory that is not the process's own, or is a variable, can lie where a freed buffer was.
+inline void note_foreign_memory(Succeeded call, const std::uint64_t* address) {
+  wire::MemoryEvent event{.change = wire::MemoryChange::kForeign};
+  if (call.ring.collector().records_order && address != nullptr &&
+      driver().address_range(&event.address, &event.size, *address) == CUDA_SUCCESS)
+    report_memory(event);
 }
 
 inline void free_reservation(Before, std::uint64_t address, std::size_t size) {
@@ -145,8 +175,8 @@ inline void report_tensor(RealOf<void> real, std::uint64_t address, std::int64_t
   constexpr std::uint32_t kCuda = 1;
   if ((device & 0xFF) == kCuda) {
     const auto bytes = static_cast<std::uint64_t>(size);
-    report_memory(size > 0 ? describe_new_tensor(address, bytes, static_cast<std::int8_t>(device >> 8))
-                           : wire::MemoryEvent{address, bytes, wire::MemoryChange::kTensorFreed});
+    report_with_stack(size > 0 ? describe_new_tensor(address, bytes, static_cast<std::int8_t>(device >> 8))
+                               : wire::MemoryEvent{address, bytes, wire::MemoryChange::kTensorFreed});
     // PyTorch may have been imported after something else initialised CUDA.
     if (const wire::RingWriter* ring = has_origins() ? connected_ring() : nullptr;
         ring != nullptr && ring->collector().records_operators) {

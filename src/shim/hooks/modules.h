@@ -114,8 +114,9 @@ inline void use_kernel_attribute(CUresult result, Word, int, void* kernel) {
   if (result != CUDA_SUCCESS) report_if_kernel_refused(result, kernel);
 }
 
-inline void get_library_variable(CUresult result, void*, void*, void* library) {
+inline void get_library_variable(CUresult result, const std::uint64_t* address, void*, void* library) {
   if (result != CUDA_SUCCESS) report_if_module_refused(result, library);
+  if_succeeded(result, kLegacy, [&](Succeeded call) { note_foreign_memory(call, address); });
 }
 
 // These three forget before the real call. After it, another thread may already have been given the handles.
@@ -150,6 +151,7 @@ inline CUresult remove_context(Real real, bool is_certain, FunctionRef<std::opti
     forget_watched_context(*context);
     forget_probe_context(*context);
     forget_faults(*context);
+    report_order(real.symbol, OrderCall::kStreamIdle, std::nullopt);
     report_memory({0, 0, wire::MemoryChange::kContextGone, number_of(*context)});
   }
   return result;

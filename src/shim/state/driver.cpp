@@ -10,7 +10,16 @@ namespace {
 std::atomic<std::uint32_t> stream_epoch = 1;
 std::atomic<bool> may_be_capturing = false;
 
-[[gnu::noinline, gnu::cold]] KnownStream look_up(CUstream stream, CUcontext context, bool may_query) {
+wire::StreamKind kind_of(CUstream stream) {
+  using enum wire::StreamKind;
+  if (stream == nullptr || stream == CU_STREAM_LEGACY) return kLegacy;
+  unsigned flags = 0;
+  if (driver().stream_flags(stream, &flags) != CUDA_SUCCESS) return kUnknown;
+  return (flags & CU_STREAM_NON_BLOCKING) != 0 ? kNonBlocking : kBlocking;
+}
+
+[[gnu::noinline, gnu::cold]] KnownStream look_up(const wire::RingWriter& ring, CUstream stream,
+                                                 CUcontext context, bool may_query) {
   const KeepErrno keep_errno;
   KnownStream known{stream, context, wire::kUnknownStream, may_query ? stream_epoch.load() : 0,
                     wire::kUnknownDevice};
@@ -18,6 +27,7 @@ std::atomic<bool> may_be_capturing = false;
   if (may_query && driver().stream_id(stream, &id) == CUDA_SUCCESS) known.id = id;
   // A launch may come before its context exists, so a failed query is not cached.
   if (known.id == wire::kUnknownStream) known.epoch = 0;
+  if (may_query && ring.collector().records_order) known.kind = kind_of(stream);
   CUdevice device = 0;
   if ((may_query && driver().stream_device(stream, &device) == CUDA_SUCCESS) ||
       driver().current_device(&device) == CUDA_SUCCESS) {
@@ -97,10 +107,11 @@ wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream s
   if (known.handle != stream || known.context != context ||
       known.epoch != stream_epoch.load(std::memory_order_relaxed)) {
     // Some queries on a capturing stream would end its capture with an error.
-    known = look_up(stream, context, is_valid && call.capturing == 0);
+    known = look_up(ring, stream, context, is_valid && call.capturing == 0);
   }
   call.stream = known.id;
   call.device = known.device;
+  call.stream_kind = known.kind;
   return call;
 }
 

@@ -39,6 +39,7 @@ struct Driver {
       capture_info{"cuStreamGetCaptureInfo_v3"};
   Query<CUstream, unsigned long long*> stream_id{"cuStreamGetId"};
   Query<CUstream, CUdevice*> stream_device{"cuStreamGetDevice"};
+  Query<CUstream, unsigned*> stream_flags{"cuStreamGetFlags"};
 
   Query<CUcontext, unsigned long long*> context_id{"cuCtxGetId"};
   Query<CUstream*, unsigned> create_stream{"cuStreamCreate"};
@@ -51,6 +52,7 @@ struct Driver {
   Query<CUdevice, unsigned*, int*> primary_context_state{"cuDevicePrimaryCtxGetState"};
 
   Query<void*, CUpointer_attribute, std::uint64_t> pointer_attribute{"cuPointerGetAttribute"};
+  Query<std::uint64_t*, std::uint64_t*, std::uint64_t> address_range{"cuMemGetAddressRange_v2"};
   Query<std::uint64_t**, std::size_t> allocate_host{"cuMemAllocHost_v2"};
   Query<CUmodule*, const void*> load_module{"cuModuleLoadData"};
   Query<CUfunction*, CUmodule, const char*> module_function{"cuModuleGetFunction"};
@@ -146,6 +148,7 @@ struct KnownStream {
   std::uint64_t id;
   std::uint32_t epoch;
   std::int16_t device;
+  wire::StreamKind kind;
 };
 
 struct ThreadState {

@@ -143,7 +143,7 @@ Result cuGetErrorName(Result result, const char** name) {
   return *name = result == 700 ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "an error of the mock", 0;
 }
 Result cuTexObjectCreate(std::uint64_t* texture) { return *texture = 1, 0; }
-Result cuEventCreate() { return 0; }
+Result cuEventCreate(void** event) { return *event = new char, 0; }
 Result cuEventRecord() { return 0; }
 Result cuEventDestroy_v2() { return 0; }
 Result cuStreamWaitEvent() { return 0; }
@@ -153,7 +153,7 @@ Result cuEventElapsedTime(float* milliseconds) { return *milliseconds = 0.002F *
 Result cuStreamCreate(Stream** stream, unsigned flags) {
   Stream* spare = spare_stream.exchange(nullptr);
   *stream = spare != nullptr ? spare : new Stream();
-  **stream = {.id = ++last_stream_id, .is_apart = flags == 1};
+  **stream = {.id = ++last_stream_id, .is_apart = flags == 1, .flags = flags};
   return 0;
 }
 Result cuStreamDestroy_v2(Stream* stream) { return delete spare_stream.exchange(stream), 0; }
@@ -164,6 +164,10 @@ Result cuStreamIsCapturing(Stream* stream, int* status) {
 Result cuStreamGetDevice(Stream* stream, int* device) {
   if (stream_of(stream).capture != nullptr) forbidden(__func__);
   return cuCtxGetDevice(device);
+}
+Result cuStreamGetFlags(Stream* stream, unsigned* flags) {
+  if (stream_of(stream).capture != nullptr) forbidden(__func__);
+  return *flags = stream_of(stream).flags, 0;
 }
 Result cuStreamGetId(Stream* stream, std::uint64_t* id) {
   if (stream_of(stream).capture != nullptr) forbidden(__func__);

@@ -62,6 +62,7 @@ struct Stream {
   Graph* capture = nullptr;
   Node* last_captured = nullptr;
   bool is_apart = false;  // It is non-blocking and has had no launch, so no kernel can hold it up.
+  unsigned flags = 0;
 };
 
 [[noreturn]] void forbidden(const char* name);

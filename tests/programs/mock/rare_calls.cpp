@@ -25,6 +25,15 @@ Result cuMemcpy3DWithAttributesAsync() { return 0; }
 Result cuMemBatchDecompressAsync() { return 0; }
 Result cuFabricCpyBatchAsync() { return 0; }
 Result cuStreamBeginCaptureToCig() { return 0; }
+Result cuLaunchHostFunc() { return 0; }
+
+// The handle begins with the address, and the memory has one page.
+Result cuIpcOpenMemHandle_v2(void** address, std::array<void*, 8> handle, unsigned flags) {
+  return *address = handle[0], flags == 1 ? 0 : kInvalidValue;
+}
+Result cuMemGetAddressRange_v2(void** base, std::size_t* size, void* address) {
+  return *base = address, *size = 4096, 0;
+}
 
 // The longest of its family has three words on the stack.
 Result cuSubgridCreate(long a, long b, long c, long d, long e, long f, long g, long h, long i) {

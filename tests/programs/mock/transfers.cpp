@@ -39,6 +39,8 @@ Result cuMemcpyDtoH_v2(void* to, const void* from, std::size_t size) {
   return fault != 0 ? fault : copy(to, from, size);
 }
 Result cuMemcpyDtoD_v2(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
+Result cuMemcpyHtoDAsync_v2(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
+Result cuMemcpyDtoDAsync_v2(void* to, const void* from, std::size_t size) { return copy(to, from, size); }
 Result cuMemcpyDtoDAsync_v2_ptsz(void* to, const void* from, std::size_t size) {
   return copy(to, from, size);
 }

@@ -1,0 +1,272 @@
+// Two uses of one memory that nothing orders, of which one writes.
+#include "check/checks.h"
+#include "check/order/history.h"
+#include "check/order/sites.h"
+
+namespace kspy::check {
+namespace {
+
+using Access = PastUse::Access;
+using Extent = PastUse::Extent;
+
+constexpr std::string_view kRaceKind = "race";
+
+// What two unordered uses amount to, from the least to the worst.
+enum class Clash : std::uint8_t {
+  kNone,
+  kUnknownUse,
+  kUnknownAccess,
+  kUnknownExtent,
+  kLikely,
+  kRace,
+  kEarlyReuse
+};
+
+PastUse past_use_of(const record::Use& use, std::shared_ptr<const Actor> actor) {
+  using record::Use;
+  return {std::move(actor),
+          {use.address(), use.size, use.repeats},
+          use.access == Use::kRead     ? Access::kRead
+          : use.access == Use::kWrite  ? Access::kWrite
+          : use.access == Use::kAtomic ? Access::kAtomic
+                                       : Access::kUnknown,
+          use.extent == Use::kAll    ? Extent::kAll
+          : use.extent == Use::kSome ? Extent::kSome
+                                     : Extent::kMaybe,
+          use.buffer ? use.buffer->id : 0,
+          use.buffer && use.buffer->kind == record::Buffer::kTensor,
+          use.name};
+}
+
+Clash clash_of(const PastUse& earlier, const PastUse& later) {
+  const auto [weaker, stronger] = std::minmax(earlier.access, later.access);
+  if (stronger == Access::kRead || (weaker == Access::kAtomic && stronger == Access::kAtomic))
+    return Clash::kNone;
+  const std::optional<bool> overlaps = earlier.footprint.overlaps(later.footprint);
+  if (overlaps == false) return Clash::kNone;
+  if (earlier.extent == Extent::kMaybe || later.extent == Extent::kMaybe) return Clash::kUnknownUse;
+  // A new tensor is written before it is read, so it does not matter who does what.
+  if (earlier.is_tensor && later.is_tensor && earlier.buffer_id != later.buffer_id) return Clash::kEarlyReuse;
+  if (stronger == Access::kUnknown || (stronger == Access::kAtomic && weaker == Access::kUnknown))
+    return Clash::kUnknownAccess;
+  const auto surely_meets = [&](const PastUse& whole, const PastUse& other) {
+    return whole.extent == Extent::kAll &&
+           (other.extent == Extent::kAll ? overlaps.has_value() : whole.footprint.covers(other.footprint));
+  };
+  if (surely_meets(earlier, later) || surely_meets(later, earlier))
+    return earlier.actor->is_from_pageable ? Clash::kLikely : Clash::kRace;
+  const bool is_same_pointer =
+      earlier.extent == later.extent && earlier.footprint.address == later.footprint.address;
+  return is_same_pointer ? Clash::kLikely : Clash::kUnknownExtent;
+}
+
+std::string_view why_undecided(Clash clash) {
+  if (clash == Clash::kUnknownUse)
+    return "kspy cannot tell if memory that two streams point to is used by both";
+  if (clash == Clash::kUnknownAccess)
+    return "kspy cannot tell a read from a write of memory that two streams use";
+  return "kspy cannot tell if two streams use the same part of a buffer";
+}
+
+std::string_view verb_of(const PastUse& use) {
+  if (use.actor->named.label == record::Work::kAllocation) return "allocates";
+  if (use.actor->named.label == record::Work::kFree) return "frees";
+  return use.access == Access::kRead ? "reads" : use.access == Access::kUnknown ? "uses" : "writes";
+}
+
+// The report of one pair of uses.
+class RaceReport {
+ public:
+  RaceReport(Clash clash, const PastUse& earlier, const PastUse& later)
+      : clash_(clash),
+        earlier_(earlier),
+        later_(later),
+        first_(earlier.actor->named),
+        second_(later.actor->named) {}
+
+  record::Finding finding() const {
+    record::Finding finding;
+    static_cast<record::Named&>(finding) = second_;
+    finding.kind = kRaceKind;
+    finding.severity = clash_ == Clash::kLikely ? record::Finding::kAdvice : record::Finding::kError;
+    finding.message = message();
+    finding.remedy = remedy();
+    finding.related.push_back({first_, clash_ == Clash::kEarlyReuse
+                                           ? "may still use it"
+                                           : fmt::format("{} it", verb_of(earlier_))});
+    if (const auto& site = later_.actor->replayed_by)
+      finding.related.push_back(related_site(*site, "replayed the graph"));
+    if (const auto& site = earlier_.actor->replayed_by; site && !is_within_graph())
+      finding.related.push_back(related_site(*site, "replayed the earlier graph"));
+    if (clash_ == Clash::kLikely) {
+      finding.details.emplace_back(
+          earlier_.actor->is_from_pageable
+              ? "A copy from pageable memory can return before its data has reached the GPU"
+              : "kspy cannot tell if they touch the same elements. If not, all is well");
+    }
+    return finding;
+  }
+
+ private:
+  bool is_within_graph() const { return earlier_.actor->moment == later_.actor->moment; }
+  std::uint64_t first_stream() const { return earlier_.actor->moment.stream; }
+  std::uint64_t second_stream() const { return later_.actor->moment.stream; }
+
+  std::string message() const {
+    const std::string memory = memory_text(
+        later_.buffer_id, later_.name.empty() && clash_ != Clash::kEarlyReuse ? earlier_.name : later_.name);
+    const std::string here = is_within_graph() ? "" : fmt::format(" on stream {}", second_stream());
+    const std::string there =
+        is_within_graph() ? " in another branch of the graph" : fmt::format(" on stream {}", first_stream());
+    if (clash_ == Clash::kEarlyReuse) {
+      return fmt::format(
+          "{} {} {}{}, which the allocator has given out again while {} may still use it{}, as {}",
+          second_.label, verb_of(later_), memory, here, first_.label, there,
+          memory_text(earlier_.buffer_id, earlier_.name));
+    }
+    return fmt::format("{} {} {}{}, and nothing orders that after {}, which {} it{}", second_.label,
+                       verb_of(later_), memory, here, first_.label, verb_of(earlier_), there);
+  }
+
+  std::string remedy() const {
+    const auto line_of = [](const Actor& actor) {
+      const std::string& caller = actor.replayed_by ? actor.replayed_by->caller : actor.named.caller;
+      return place_of(caller, "") == caller ? caller
+             : actor.replayed_by            ? "the graph's launch"
+                                            : actor.named.label;
+    };
+    const std::string wait =
+        is_python_line(second_.caller) && later_.is_tensor
+            ? fmt::format(
+                  "Before {}, have stream {} wait for stream {}: "
+                  "torch.cuda.current_stream().wait_stream(other)",
+                  is_within_graph() ? second_.caller : line_of(*later_.actor), second_stream(),
+                  first_stream())
+            : fmt::format(
+                  "Call cudaEventRecord(event, stream {}) after {}, and cudaStreamWaitEvent(stream {}, "
+                  "event) before {}",
+                  first_stream(), line_of(*earlier_.actor), second_stream(), line_of(*later_.actor));
+    if (is_within_graph()) {
+      return "Add an edge between the two nodes. In a graph capture, have the later one's stream wait for "
+             "the "
+             "other's, with wait_stream or cudaStreamWaitEvent";
+    }
+    const bool is_freed_early = clash_ == Clash::kEarlyReuse ||
+                                (second_.label == record::Work::kFree && is_python_line(second_.caller));
+    if (!is_freed_early) return wait;
+    return fmt::format(
+        "If the earlier tensor was not allocated on stream {0}, call tensor.record_stream(stream {0}) before "
+        "it is freed. "
+        "Or have stream {1} wait_stream for stream {0} before {2}",
+        first_stream(), second_stream(), line_of(*later_.actor));
+  }
+
+  Clash clash_;
+  const PastUse &earlier_, &later_;
+  const record::Named &first_, &second_;
+};
+
+class RaceCheck final : public Check {
+ public:
+  using Check::Check;
+
+  void take(const record::Record& record) override {
+    if (const auto* work = record.as<record::Work>()) {
+      count(*work, take_work(*work));
+    } else if (const auto* sync = record.as<record::Sync>()) {
+      ordering_.follow(*sync);
+    }
+  }
+
+  const record::Coverage* coverage() const override { return &coverage_; }
+
+ private:
+  struct Pair {
+    Clash clash = Clash::kNone;
+    std::shared_ptr<const PastUse> earlier, later;
+  };
+
+  // Returns why it could not be checked in full, if so.
+  std::string_view take_work(const record::Work& work) {
+    const std::optional<Moment> moment = ordering_.submit(work);
+    if (!moment) return "its stream is not known";
+    if (ordering_.is_obscured(moment->stream))
+      return "its stream waits for a value, a semaphore or a graph's event, which kspy cannot follow";
+    const auto actor = std::make_shared<const Actor>(
+        Actor{name_work(work), work.replayed_by, *moment, work.serial, work.branch, work.place,
+              work.transfer == record::Work::kFromPageable &&
+                  work.api.find("Async") == std::string_view::npos && !work.graph});
+    const History::IsOrdered is_ordered = [&](const Actor& earlier) {
+      if (earlier.moment != actor->moment) return ordering_.precedes(earlier.moment, actor->moment.stream);
+      return earlier.branch == work.branch ||
+             (earlier.branch < work.follows.size() && work.follows[earlier.branch] >= earlier.place);
+    };
+    Pair worst;
+    std::shared_ptr<const PastUse> later;
+    const History::Visit judge = [&](const std::shared_ptr<const PastUse>& earlier) {
+      const Clash clash = clash_of(*earlier, *later);
+      if (clash > worst.clash ||
+          (clash == worst.clash && worst.earlier && earlier->actor->serial > worst.earlier->actor->serial))
+        worst = {clash, earlier, later};
+    };
+    std::string_view unchecked = work.skipped;
+    for (const record::Use& use : work.uses) {
+      if (use.buffer && use.buffer->freed) {
+        if (use.extent == record::Use::kMaybe)
+          unchecked = "kspy cannot tell if it uses a pointer to freed memory";
+        continue;
+      }
+      later = std::make_shared<const PastUse>(past_use_of(use, actor));
+      // The driver itself sees to it that the last user of that memory is done.
+      if (work.label == record::Work::kAllocation) history_.erase(later->footprint.bounds());
+      history_.add(later, is_ordered, judge);
+    }
+    if (worst.clash >= Clash::kLikely) report(worst);
+    if (ordering_.take_overflow())
+      return "over 256 streams had unfinished work, so kspy forgot the earlier work";
+    if (history_.take_overflow())
+      return "memory had too many unordered uses, so kspy forgot the earlier ones";
+    return worst.clash != Clash::kNone && worst.clash < Clash::kRace ? why_undecided(worst.clash) : unchecked;
+  }
+
+  void report(const Pair& pair) {
+    const Actor &first = *pair.earlier->actor, &second = *pair.later->actor;
+    // In a loop, the next write also races with this read.
+    std::array places = {place_of(first.named.caller, first.named.label),
+                         place_of(second.named.caller, second.named.label)};
+    std::ranges::sort(places);
+    const std::string key =
+        fmt::format("{} {} {} {}", kRaceKind, pair.clash == Clash::kLikely, places[0], places[1]);
+    if (!reporter().recurs(key)) {
+      reporter().report(key, RaceReport(pair.clash, *pair.earlier, *pair.later).finding());
+      reporter().await_call(key);
+    }
+    // One missing wait is one finding, however many launches it leaves unordered.
+    if (pair.clash != Clash::kLikely) ordering_.assume_wait(second.moment.stream, first.moment.stream);
+  }
+
+  void count(const record::Work& work, std::string_view why_unchecked) {
+    constexpr std::size_t kMaxReasons = 32;
+    // A copy is no launch, but its doubts count.
+    if (why_unchecked.empty()) return void(coverage_.checked += work.seq ? 1 : 0);
+    std::vector<record::Unchecked>& rows = coverage_.unchecked;
+    if (const auto row = std::ranges::find(rows, why_unchecked, &record::Unchecked::reason);
+        row != rows.end()) {
+      ++row->count;
+    } else if (rows.size() < kMaxReasons) {
+      rows.push_back(
+          {1, std::string(why_unchecked),
+           work.seq ? fmt::format("launch {}, {}", *work.seq, work.label) : fmt::format("a {}", work.label)});
+    }
+  }
+
+  Ordering ordering_;
+  History history_{ordering_};
+  record::Coverage coverage_{.option = std::string(kCheckOption)};
+};
+
+}  // namespace
+
+std::unique_ptr<Check> make_race_check(Reporter& reporter) { return std::make_unique<RaceCheck>(reporter); }
+
+}  // namespace kspy::check

@@ -1,0 +1,42 @@
+// How the checks of --check name a piece of work, and tell one place in the program from another.
+#pragma once
+
+#include <fmt/format.h>
+
+#include "check/check.h"
+#include "record/ordering.h"
+
+namespace kspy::check {
+
+// It has no `call`. Reporter::await_call adds that.
+inline record::Named name_work(const record::Work& work) {
+  return {.seq = work.seq,
+          .label = std::string(work.label),
+          .caller = std::string(work.caller),
+          .layer = std::string(work.layer),
+          .stack_id = work.stack_id,
+          .stream = work.stream,
+          .graph = work.graph};
+}
+
+inline record::Related related_site(const record::Site& site, std::string role) {
+  return {{.caller = site.caller, .stack_id = site.stack_id}, std::move(role)};
+}
+
+inline bool is_python_line(std::string_view caller) {
+  return caller.find(".py:") != std::string_view::npos || caller.starts_with('<');
+}
+
+// A line's kernels change with its shapes. Without debug information, the caller is a whole function.
+inline std::string place_of(std::string_view caller, std::string_view label) {
+  const std::size_t before_number = caller.find_last_not_of("0123456789");
+  const bool has_line = before_number != std::string_view::npos && caller[before_number] == ':';
+  return has_line ? std::string(caller) : fmt::format("{} {}", caller, label);
+}
+
+// "buf12 (weight float32[64])"
+inline std::string memory_text(std::uint64_t buffer_id, std::string_view name) {
+  return name.empty() ? fmt::format("buf{}", buffer_id) : fmt::format("buf{} ({})", buffer_id, name);
+}
+
+}  // namespace kspy::check

@@ -1,0 +1,349 @@
+#include "collect/order/recorder.h"
+
+#include "collect/process_trace.h"
+#include "collect/status_names.h"
+
+namespace kspy::collect {
+namespace {
+
+using record::Sync;
+using record::Work;
+
+constexpr std::size_t kMaxQueued = 20'000;
+// A thread that is cancelled in a wait is never seen to leave it.
+constexpr std::size_t kMaxOpenWaits = 4096;
+
+bool is_asynchronous(const wire::WaitEvent& wait) {
+  return wait.function.text().find("Async") != std::string_view::npos;
+}
+
+bool is_pageable(const wire::TransferSide& side, const std::optional<Buffer>& buffer) {
+  return side.is_host != 0 && !buffer;
+}
+
+bool is_on_host(const wire::TransferSide& side, const std::optional<Buffer>& buffer) {
+  return side.is_host != 0 || (buffer && buffer->is_host());
+}
+
+// A call that stands for all devices.
+wire::WaitEvent for_all_streams(wire::WaitEvent call) {
+  call.call.stream = wire::kUnknownStream;
+  call.call.device = wire::kUnknownDevice;
+  call.call.stream_kind = wire::StreamKind::kUnknown;
+  return call;
+}
+
+}  // namespace
+
+template <typename... Arguments>
+void OrderRecorder::post(const std::shared_ptr<OperatorCall>& call,
+                         void (OrderRecorder::*write)(const Arguments&...),
+                         const std::type_identity_t<Arguments>&... arguments) {
+  if (queue_.empty() && !(call && call->is_open)) return (this->*write)(arguments...);
+  queue_.push_back({call, trace_.clock.now_us(), [=, this] { (this->*write)(arguments...); }});
+  if (queue_.size() > kMaxQueued) release();
+}
+
+void OrderRecorder::release(std::int64_t waited_since_us) {
+  for (; !queue_.empty(); queue_.pop_front()) {
+    const Waiting& first = queue_.front();
+    if (first.call && first.call->is_open && first.since_us > waited_since_us && queue_.size() <= kMaxQueued)
+      return;
+    first.write();
+  }
+}
+
+const StackDefinition& OrderRecorder::define(const std::shared_ptr<Stack>& stack, const Launch* launch) {
+  if (!stack->definition)
+    trace_.prepare_stack(launch != nullptr ? *launch
+                                           : Launch{.time_us = trace_.clock.now_us(), .origin = {stack}});
+  trace_.log.define_for_checks(stack->definition, trace_.writes_order());
+  return *stack->definition;
+}
+
+std::optional<record::Site> OrderRecorder::site_of(const std::shared_ptr<Stack>& stack) {
+  if (!stack) return std::nullopt;
+  const StackDefinition& definition = define(stack);
+  return record::Site{definition.caller, definition.id};
+}
+
+void OrderRecorder::fill(record::Ordered& record, const wire::Call& call, const std::shared_ptr<Stack>& stack,
+                         const Launch* launch) {
+  constexpr std::array<std::string_view, 4> kKinds = {
+      "", record::Ordered::kLegacy, record::Ordered::kBlocking, record::Ordered::kNonBlocking};
+  const std::optional<record::GraphPlace> graph = record.graph;
+  fill_call(record, call, {});
+  record.graph = graph;
+  record.serial = serial_++;
+  record.stream_kind = kKinds[static_cast<std::size_t>(call.stream_kind) % kKinds.size()];
+  if (!stack) return;
+  const StackDefinition& definition = define(stack, launch);
+  record.caller = definition.caller;
+  record.stack_id = definition.id;
+}
+
+void OrderRecorder::add_uses(Work& work, std::vector<BoundUse> uses) {
+  work.uses.reserve(uses.size());
+  for (BoundUse& use : uses) {
+    const Buffer& buffer = use.bound;
+    use.buffer = buffer.describe(std::max(use.address(), buffer.address));
+    if (buffer.is_freed && buffer.lifetime) {
+      use.allocated_by = site_of(buffer.lifetime->allocated_by);
+      use.freed_by = site_of(buffer.lifetime->freed_by);
+    }
+    const Buffer* owner = buffer.is_freed && work.graph ? trace_.buffers.find(use.address()) : nullptr;
+    if (owner != nullptr && !owner->is_freed && owner->id > buffer.id && owner->lifetime)
+      use.reused_by = site_of(owner->lifetime->allocated_by).value_or(record::Site());
+    // The driver shares such memory among graphs, and orders them itself.
+    if (buffer.is_graph_owned && work.graph) use.extent = record::Use::kMaybe;
+    work.uses.push_back(std::move(use));
+  }
+}
+
+void OrderRecorder::write_work(const Work& given, const Launch& launch) {
+  Work work = given;
+  fill(work, launch.event.call, launch.origin.stack, &launch);
+  work.api = api_name(launch.event.call.api);
+  work.seq = launch.seq;
+  work.label = launch.kernel->name.label;
+  if (launch.origin.tensors) work.layer = launch.origin.tensors->layer;
+  trace_.log.add_order(trace_.log.author().sign(work, launch.time_us), trace_.writes_order(), &launch);
+}
+
+void OrderRecorder::write_launch(const Launch& launch) {
+  Work work;
+  Uses uses = uses_of(launch, launch.event.call.stream);
+  work.skipped = uses.skipped;
+  work.continues_op = uses.continues_op;
+  work.is_new_kernel = !std::exchange(launch.kernel->has_run, true);
+  add_uses(work, std::move(uses.known));
+  write_work(work, launch);
+}
+
+void OrderRecorder::write_other(const Work& given, const wire::WaitEvent& call,
+                                const std::shared_ptr<Stack>& stack) {
+  Work work = given;
+  fill(work, call.call, stack);
+  work.api = call.function.text();
+  if (work.wait_ns) work.op = call.op.text();
+  trace_.log.add_order(trace_.log.author().sign(work, trace_.clock.to_unix_us(call.call.ticks)),
+                       trace_.writes_order());
+}
+
+void OrderRecorder::write_sync(const Sync& given, const wire::WaitEvent& call,
+                               const std::shared_ptr<Stack>& stack) {
+  Sync sync = given;
+  fill(sync, call.call, stack);
+  sync.api = call.function.text();
+  if (sync.wait_ns) sync.op = call.op.text();
+  trace_.log.add_order(trace_.log.author().sign(sync, trace_.clock.to_unix_us(call.call.ticks)),
+                       trace_.writes_order());
+}
+
+// The module may be gone by the time that the launch is written.
+void OrderRecorder::read_code(const Launch& launch) {
+  if (!launch.kernel->uses && launch.has_arguments() && !is_explained(launch))
+    trace_.kernels.read_uses(*launch.kernel);
+}
+
+void OrderRecorder::on_launch(const Launch& launch) {
+  read_code(launch);
+  if (const TensorScope* scope = launch.origin.tensors.get();
+      scope != nullptr && scope->call && !scope->call->stream)
+    scope->call->stream = launch.event.call.stream;
+  if (launch.is_graph_capture()) return void(launch.kernel->has_run = true);
+  devices_.insert(launch.event.call.device);
+  post(launch.origin.tensors ? launch.origin.tensors->call : nullptr, &OrderRecorder::write_launch, launch);
+}
+
+void OrderRecorder::post_sync(const wire::WaitEvent& call, std::string_view action,
+                              std::optional<std::uint64_t> wait_ns) {
+  Sync sync;
+  sync.action = action;
+  sync.wait_ns = wait_ns;
+  if (call.awaited == wire::Awaited::kEvent) sync.event = record::Address(call.handle);
+  post(nullptr, &OrderRecorder::write_sync, sync, call, trace_.origins.stack_of(call.call.tid, call.stack));
+}
+
+// As in "API synchronization behavior", in CUDA's reference.
+void OrderRecorder::sync_around_copy(const wire::WaitEvent& wait, const BoundTransfer& transfer,
+                                     const std::function<void()>& post_copy) {
+  const bool is_to_host = is_on_host(transfer.destination, transfer.destination_buffer);
+  const bool is_from_host = !transfer.is_memset() && is_on_host(transfer.source, transfer.source_buffer);
+  if (is_asynchronous(wait)) {
+    post_copy();
+    if (is_pageable(transfer.destination, transfer.destination_buffer) || (is_to_host && is_from_host))
+      post_sync(wait, Sync::kSynchronize);
+    return;
+  }
+  // A copy between two GPUs waits for both, and both wait for it.
+  const bool may_be_between_gpus = !transfer.is_memset() && !is_to_host && !is_from_host &&
+                                   (devices_.size() > 1 || wait.function.text().ends_with("Peer"));
+  const bool is_staged = !is_to_host && is_pageable(transfer.source, transfer.source_buffer);
+  if (may_be_between_gpus || is_staged)
+    post_sync(is_staged ? wait : for_all_streams(wait), Sync::kSynchronize);
+  post_copy();
+  if (may_be_between_gpus || is_to_host || (is_from_host && !is_staged)) post_sync(wait, Sync::kSynchronize);
+}
+
+void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call& call) {
+  const auto open = waits_.find(call.tid);
+  if (open == waits_.end()) return;
+  const wire::WaitEvent& wait = open->second;
+  devices_.insert(call.device);
+  Work work;
+  work.label = transfer.kind();
+  const bool is_to_host =
+      !transfer.is_memset() && is_on_host(transfer.destination, transfer.destination_buffer);
+  if (is_to_host) work.transfer = Work::kToHost;
+  if (!is_to_host && is_pageable(transfer.source, transfer.source_buffer))
+    work.transfer = Work::kFromPageable;
+  const bool is_blocking =
+      !is_asynchronous(wait) && (is_to_host || is_on_host(transfer.source, transfer.source_buffer));
+  if (is_blocking || work.transfer == Work::kFromPageable ||
+      is_pageable(transfer.destination, transfer.destination_buffer))
+    work.wait_ns = nanoseconds_between(wait.call.ticks, call.ticks);
+  std::vector<BoundUse> uses = uses_of(transfer).known;
+  // The operator's launches have claimed all of its tensors for their own stream.
+  if (const OperatorCall* op = trace_.tensors.open_call(call.tid);
+      op != nullptr && op->stream.value_or(call.stream) != call.stream) {
+    for (BoundUse& use : uses) use.extent = record::Use::kMaybe;
+  }
+  add_uses(work, std::move(uses));
+  sync_around_copy(wait, transfer, [&] {
+    post(nullptr, &OrderRecorder::write_other, work, wait, trace_.origins.stack_of(call.tid, wait.stack));
+  });
+}
+
+std::uint64_t OrderRecorder::nanoseconds_between(std::uint64_t first_ticks, std::uint64_t last_ticks) const {
+  const std::int64_t first_us = trace_.clock.to_unix_us(first_ticks),
+                     last_us = trace_.clock.to_unix_us(last_ticks);
+  return last_us > first_us ? (static_cast<std::uint64_t>(last_us) - static_cast<std::uint64_t>(first_us)) %
+                                  (std::uint64_t{1} << 40) * 1000
+                            : 0;
+}
+
+void OrderRecorder::on_wait_end(const wire::WaitEndEvent& event) {
+  const auto ended = waits_.extract(event.tid);
+  if (!ended || event.status != 0 || ended.mapped().awaited == wire::Awaited::kTransfer) return;
+  post_sync(ended.mapped(), Sync::kSynchronize, nanoseconds_between(ended.mapped().call.ticks, event.ticks));
+}
+
+void OrderRecorder::on_order(const wire::OrderEvent& event) {
+  using enum wire::OrderCall;
+  const bool has_event =
+      event.order == kRecordEvent || event.order == kWaitEvent || event.order == kEventDone;
+  const wire::WaitEvent call{.call = event.call,
+                             .handle = event.handle,
+                             .function = event.function,
+                             .awaited = has_event ? wire::Awaited::kEvent : wire::Awaited::kStream};
+  if (event.order != kAllocate && event.order != kFree) {
+    return post_sync(call, event.order == kRecordEvent  ? Sync::kRecordEvent
+                           : event.order == kWaitEvent  ? Sync::kWaitEvent
+                           : event.order == kWaitUnseen ? Sync::kWaitUnseen
+                           : event.order == kSignal     ? Sync::kSignal
+                                                        : Sync::kSynchronize);
+  }
+  const Buffer* buffer = trace_.buffers.find_allocation(event.handle);
+  if (buffer == nullptr || !buffer->lifetime || buffer->address != event.handle) return;
+  if (event.order == kAllocate) buffer->lifetime->is_stream_ordered = true;
+  Work work;
+  work.label = event.order == kAllocate ? Work::kAllocation : Work::kFree;
+  BoundUse use = write_of(*buffer);
+  use.bound.is_freed = false;
+  add_uses(work, {std::move(use)});
+  post(nullptr, &OrderRecorder::write_other, work, call,
+       event.order == kAllocate ? buffer->lifetime->allocated_by
+                                : trace_.origins.stack_of(event.call.tid, event.stack));
+}
+
+void OrderRecorder::on_event(const wire::Event& event) {
+  using enum wire::EventKind;
+  wire::Bytes bytes = event.payload;
+  if (event.kind == kWaitEnd) return on_wait_end(wire::take<wire::WaitEndEvent>(bytes).value());
+  if (event.kind == kOrder) {
+    if (const auto order = wire::take<wire::OrderEvent>(bytes)) on_order(*order);
+  } else if (event.kind == kEdges) {
+    const auto node = wire::take<wire::EdgesEvent>(bytes).value();
+    staged_[node.graph].add(node, bytes);
+  } else if (const auto wait = wire::take<wire::WaitEvent>(bytes);
+             wait && event.kind == kWait && waits_.size() < kMaxOpenWaits) {
+    // A free waits for all streams, unless the memory is from a stream-ordered pool.
+    const Buffer* freed = trace_.buffers.find_allocation(wait->handle);
+    if (wait->awaited != wire::Awaited::kFree ||
+        (!is_asynchronous(*wait) && wait->handle != 0 &&
+         !(freed != nullptr && freed->lifetime && freed->lifetime->is_stream_ordered)))
+      waits_[wait->call.tid] = *wait;
+  }
+}
+
+void OrderRecorder::change_memory(const wire::MemoryEvent& event) {
+  using enum wire::MemoryChange;
+  std::shared_ptr<Stack> stack = trace_.origins.stack_of(event.tid, event.stack);
+  if (event.change != kFreed && event.change != kTensorFreed && event.change != kUnmapped) {
+    trace_.buffers.apply(event, std::make_shared<Lifetime>(Lifetime{std::move(stack)}));
+  } else {
+    trace_.buffers.apply(event);
+    for (const Buffer& buffer : trace_.buffers.changed()) {
+      if (buffer.lifetime) buffer.lifetime->freed_by = stack;
+    }
+  }
+}
+
+void OrderRecorder::on_graph(const wire::GraphEvent& event) {
+  if (event.change == wire::GraphChange::kInstantiated) {
+    graphs_[event.graph] = {std::move(staged_[event.graph])};
+    staged_.erase(event.graph);
+  } else if (event.change == wire::GraphChange::kDestroyed) {
+    graphs_.erase(event.graph);
+  } else if (const auto graph = graphs_.find(event.graph); graph != graphs_.end()) {
+    graph->second.uses.clear();
+  }
+}
+
+void OrderRecorder::begin_replay(const wire::GraphLaunchEvent& replay, const GraphPlace& place) {
+  replay_ = {replay.call, place, &graphs_[replay.graph], trace_.origins.of(replay.call.tid).stack};
+  if (replay_.order->branches.waits_outside()) post_sync(call_of_replay(), Sync::kWaitUnseen);
+}
+
+wire::WaitEvent OrderRecorder::call_of_replay() const {
+  return {.call = replay_.call, .function = wire::FunctionName::of(api_name(wire::Api::kCuGraphLaunch))};
+}
+
+void OrderRecorder::on_node(const GraphNode& node, const Launch* launch) {
+  Branches::Place place = replay_.order->branches.place_of(node.event.node);
+  const auto [known, is_new] = replay_.order->uses.try_emplace(&node);
+  if (is_new && launch != nullptr) {
+    read_code(node.launch);
+    known->second = uses_of(node.launch, place.branch);
+  } else if (is_new) {
+    known->second = uses_of(node.transfer);
+  }
+  Work work;
+  work.graph = {replay_.place.id, replay_.place.replay};
+  work.branch = place.branch;
+  work.place = place.place;
+  work.follows = std::move(place.follows);
+  work.replayed_by = site_of(replay_.stack);
+  work.continues_op = known->second.continues_op;
+  work.skipped = replay_.order->branches.is_too_wide()
+                     ? "its graph has over 64 branches, which are not compared with each other"
+                     : known->second.skipped;
+  std::vector<BoundUse> uses = known->second.known;
+  for (BoundUse& use : uses)
+    use.bound = trace_.buffers.revisit(use.bound, std::max(use.address(), use.bound.address));
+  add_uses(work, std::move(uses));
+  if (launch != nullptr) {
+    work.graph->node = launch->graph.node;
+    return post(nullptr, &OrderRecorder::write_work, work, *launch);
+  }
+  work.label = node.transfer.kind();
+  post(nullptr, &OrderRecorder::write_other, work, call_of_replay(), replay_.stack);
+}
+
+void OrderRecorder::end_replay() {
+  if (replay_.order->branches.signals_outside()) post_sync(call_of_replay(), Sync::kSignal);
+  replay_ = {};
+}
+
+}  // namespace kspy::collect

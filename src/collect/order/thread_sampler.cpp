@@ -1,0 +1,350 @@
+#include "collect/order/thread_sampler.h"
+
+#include <set>
+
+#include "record/ordering.h"
+
+namespace kspy::collect {
+namespace {
+
+using Bits = std::optional<std::uint64_t>;
+
+std::uint64_t narrowed(std::uint64_t number, unsigned bits, bool is_signed = false) {
+  const unsigned unused = 64 - bits;
+  return is_signed ? static_cast<std::uint64_t>(static_cast<std::int64_t>(number << unused) >> unused)
+                   : number << unused >> unused;
+}
+
+// Of sources that are all known. Nothing for a division by 0.
+Bits compute_step(const PtxStep& step, std::uint64_t first, std::uint64_t second, std::uint64_t third) {
+  const auto widened = [&](std::uint64_t number) -> __int128_t {
+    number = narrowed(number, step.source_bits, step.is_signed);
+    return step.is_signed ? __int128_t{static_cast<std::int64_t>(number)} : __int128_t{number};
+  };
+  const __int128_t a = widened(first), b = widened(second);
+  const auto product = [&] { return static_cast<__uint128_t>(a) * static_cast<__uint128_t>(b); };
+  const auto low = [](auto number) { return static_cast<std::uint64_t>(number); };
+  const std::uint64_t shift = std::min<std::uint64_t>(narrowed(second, 32), 64);
+  switch (step.op) {
+    case PtxStep::kAdd: return first + second;
+    case PtxStep::kSubtract: return first - second;
+    case PtxStep::kMultiplyAdd: return low(product()) + third;
+    case PtxStep::kMultiplyHigh: return low(product() >> step.source_bits);
+    case PtxStep::kDivide: return b != 0 ? Bits(low(a / b)) : std::nullopt;
+    case PtxStep::kRemainder: return b != 0 ? Bits(low(a % b)) : std::nullopt;
+    case PtxStep::kShiftLeft: return low(static_cast<__uint128_t>(a) << shift);
+    case PtxStep::kShiftRight: return low(a >> shift);
+    case PtxStep::kExtract:
+      return third % 256 == 0 ? 0
+                              : narrowed(low(a >> std::min<std::uint64_t>(second % 256, 64)),
+                                         std::min(static_cast<unsigned>(third % 256), 64U), step.is_signed);
+    case PtxStep::kAnd: return first & second;
+    case PtxStep::kOr: return first | second;
+    case PtxStep::kXor: return first ^ second;
+    case PtxStep::kMin: return low(std::min(a, b));
+    case PtxStep::kMax: return low(std::max(a, b));
+    case PtxStep::kCompare:
+      return (step.relation & (a < b    ? PtxStep::kLess
+                               : a == b ? PtxStep::kEqual
+                                        : PtxStep::kGreater)) != 0
+                 ? 1
+                 : 0;
+    default: return low(a);
+  }
+}
+
+// Of a register that holds either.
+PtxValue either(const PtxValue& one, const PtxValue& other) {
+  if (one == other) return one;
+  return {0, PtxValue::kUnknown, false, one.pointer == other.pointer ? one.pointer : PtxValue::kNoPointer};
+}
+
+ByteRange hull_of(ByteRange one, ByteRange other) {
+  if (one.size == 0 || other.size == 0) return one.size == 0 ? other : one;
+  const std::uint64_t first = std::min(one.address, other.address);
+  return {first, std::max(one.end(), other.end()) - first};
+}
+
+// What one thread does through one pointer, by one kind of access.
+struct ThreadAccesses {
+  std::vector<ByteRange> certain;  // In order, with neighbours joined.
+  ByteRange conditional;           // Around those that depend on unknown values.
+  bool has_unknown_address = false;
+};
+
+struct ThreadResult {
+  std::vector<std::array<ThreadAccesses, PtxStep::kAccessCount>> by_pointer;
+  bool has_loop = false;
+};
+
+// Follows both ways of a branch that is not known, in one pass. While another way is open, an assignment may
+// not happen.
+class ThreadRun {
+ public:
+  ThreadRun(const PtxProgram& program, wire::Bytes params, std::span<const std::uint32_t> pointers,
+            std::vector<Touches>& touches)
+      : program_(program), steps_(program.steps), params_(params), pointers_(pointers), touches_(touches) {}
+
+  ThreadResult run(const wire::Shape& shape, std::uint64_t block, std::uint64_t thread) {
+    registers_ = program_.registers;
+    registers_[PtxProgram::kLane] = {thread % 32, PtxValue::kKnown};
+    for (std::uint32_t axis = 0; axis < 3; ++axis) {
+      registers_[PtxProgram::kThread + axis] = {thread % shape.block[axis], PtxValue::kKnown};
+      registers_[PtxProgram::kBlock + axis] = {block % shape.grid[axis], PtxValue::kKnown};
+      registers_[PtxProgram::kBlockSize + axis] = {shape.block[axis], PtxValue::kKnown};
+      registers_[PtxProgram::kGridSize + axis] = {shape.grid[axis], PtxValue::kKnown};
+      thread /= shape.block[axis];
+      block /= shape.grid[axis];
+    }
+    result_ = {decltype(result_.by_pointer)(pointers_.size())};
+    is_visited_.assign(steps_.size(), false);
+    work_left_ = 16 * steps_.size();
+    for (open_ = {0}; !open_.empty();) follow(open_.extract(open_.begin()).value());
+    for (auto& accesses : result_.by_pointer)
+      std::ranges::for_each(accesses, join_neighbours, &ThreadAccesses::certain);
+    return std::move(result_);
+  }
+
+ private:
+  static void join_neighbours(std::vector<ByteRange>& ranges) {
+    std::ranges::sort(ranges);
+    std::vector<ByteRange> joined;
+    for (const ByteRange range : ranges) {
+      !joined.empty() && range.address <= joined.back().end()
+          ? void(joined.back() = hull_of(joined.back(), range))
+          : joined.push_back(range);
+    }
+    ranges = std::move(joined);
+  }
+
+  // Until this way ends or jumps.
+  void follow(std::size_t at) {
+    for (; at < steps_.size(); ++at) {
+      if (is_visited_[at]) return void(result_.has_loop = true);
+      is_visited_[at] = true;
+      if (!open_.empty()) open_.erase(at);
+      const PtxStep& step = steps_[at];
+      const PtxValue& guard = registers_[step.guard];
+      const bool is_sure = guard.is_known();
+      if (is_sure && ((guard.bits & 1) != 0) == step.is_guard_negated) continue;
+      if (step.op < PtxStep::kBranch) {
+        carry_out(step, is_sure && open_.empty());
+      } else if (step.op == PtxStep::kBranch && step.offset < steps_.size() && is_visited_[step.offset]) {
+        leave_loop(at, step.offset);
+        if (step.guard == 0) return;
+      } else {
+        if (step.op == PtxStep::kBranch) open_.insert(step.offset);
+        if (is_sure) return;
+      }
+    }
+  }
+
+  // Skips the later rounds, after which any of its exits may be taken.
+  void leave_loop(std::size_t from, std::size_t to) {
+    result_.has_loop = true;
+    for (std::size_t at = std::min(from, to); at <= std::max(from, to); ++at) {
+      const PtxStep& step = steps_[at];
+      if (step.op < PtxStep::kAccess)
+        registers_[step.result] = {0, PtxValue::kUnknown, false, registers_[step.result].pointer};
+      if (step.op == PtxStep::kBranch && step.offset > from) open_.insert(step.offset);
+    }
+    // Only a damaged kernel has so many loops within each other.
+    work_left_ -= std::min(work_left_, std::max(from, to) - std::min(from, to));
+    if (work_left_ == 0) is_visited_.assign(steps_.size(), true), open_.clear();
+  }
+
+  void carry_out(const PtxStep& step, bool is_certain) {
+    const PtxValue& source = registers_[step.sources[0]];
+    if (step.op == PtxStep::kEscape) return let_escape(source);
+    if (step.op == PtxStep::kAccess) return access(step, source, is_certain);
+    const PtxValue value = step.op == PtxStep::kLoadParam ? load(step, source) : evaluate(step);
+    PtxValue& result = registers_[step.result];
+    if (is_certain || result.state == PtxValue::kUnset) return void(result = value);
+    if (result.pointer != value.pointer) let_escape(result), let_escape(value);
+    result = either(result, value);
+  }
+
+  std::int16_t pointer_at(std::uint64_t offset) const {
+    const auto found = std::ranges::lower_bound(pointers_, offset);
+    return found != pointers_.end() && *found == offset ? static_cast<std::int16_t>(found - pointers_.begin())
+                                                        : PtxValue::kNoPointer;
+  }
+
+  // A TMA descriptor begins with its pointer.
+  std::int16_t pointer_in(const PtxValue& value) const {
+    return value.is_in_params ? pointer_at(value.bits) : value.pointer;
+  }
+
+  void let_escape(const PtxValue& value) {
+    if (const std::int16_t pointer = pointer_in(value); pointer >= 0)
+      touches_[static_cast<std::size_t>(pointer)].escapes = true;
+  }
+
+  void access(const PtxStep& step, const PtxValue& address, bool is_certain) {
+    const std::int16_t pointer =
+        address.is_in_params && step.size > 0 ? PtxValue::kNoPointer : pointer_in(address);
+    if (pointer < 0) return;
+    ThreadAccesses& accesses = result_.by_pointer[static_cast<std::size_t>(pointer)][step.access];
+    const ByteRange range{address.bits + step.offset, step.size};
+    if (!address.is_known() || range.end() <= range.address) {
+      accesses.has_unknown_address = true;
+    } else if (is_certain) {
+      accesses.certain.push_back(range);
+    } else {
+      accesses.conditional = hull_of(accesses.conditional, range);
+    }
+  }
+
+  PtxValue load(const PtxStep& step, const PtxValue& address) const {
+    const std::uint64_t offset = address.bits + step.offset;
+    if (!address.is_in_params || offset > params_.size() || step.size > params_.size() - offset)
+      return {0, PtxValue::kUnknown};
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &params_[offset], step.size);
+    return {narrowed(bits, 8 * step.size, step.is_signed), PtxValue::kKnown, false,
+            step.size == sizeof bits ? pointer_at(offset) : PtxValue::kNoPointer};
+  }
+
+  PtxValue evaluate(const PtxStep& step) {
+    const PtxValue &first = registers_[step.sources[0]], &second = registers_[step.sources[1]],
+                   &third = registers_[step.sources[2]];
+    if (step.op == PtxStep::kSelect) {
+      if (!third.is_known() && first.pointer != second.pointer) let_escape(first), let_escape(second);
+      PtxValue chosen = !third.is_known() ? either(first, second) : (third.bits & 1) != 0 ? first : second;
+      if (chosen.state == PtxValue::kUnset) chosen.state = PtxValue::kUnknown;
+      return chosen;
+    }
+    // An index that is out of range masks an access whatever the data says.
+    for (const PtxValue* mask : {&first, &second}) {
+      if (step.result_bits == 1 && mask->is_known() &&
+          step.op == ((mask->bits & 1) != 0 ? PtxStep::kOr : PtxStep::kAnd))
+        return *mask;
+    }
+    const Bits bits = first.is_known() && second.is_known() && third.is_known()
+                          ? compute_step(step, first.bits, second.bits, third.bits)
+                          : std::nullopt;
+    PtxValue value{narrowed(bits.value_or(0), step.result_bits),
+                   bits ? PtxValue::kKnown : PtxValue::kUnknown};
+    // The distance between two pointers points nowhere.
+    if (step.op == PtxStep::kCompare || step.result_bits < 64 || (first.pointer >= 0 && second.pointer >= 0))
+      return value;
+    value.pointer =
+        step.op == PtxStep::kMultiplyAdd ? third.pointer : std::max(first.pointer, second.pointer);
+    value.is_in_params = bits && (first.is_in_params || second.is_in_params || third.is_in_params);
+    return value;
+  }
+
+  const PtxProgram& program_;
+  const std::vector<PtxStep>& steps_;
+  wire::Bytes params_;
+  std::span<const std::uint32_t> pointers_;
+  std::vector<Touches>& touches_;
+
+  std::vector<PtxValue> registers_;
+  std::vector<bool> is_visited_;
+  std::set<std::size_t> open_;  // Where the other ways go on.
+  std::size_t work_left_ = 0;
+  ThreadResult result_;
+};
+
+// The first two threads, one in the middle, the first of the last block, and the last.
+using ThreadSamples = std::array<ThreadResult, 5>;
+
+class AccessSummary {
+ public:
+  AccessSummary(const ThreadSamples& threads, std::size_t pointer, std::size_t access) {
+    for (std::size_t index = 0; index < threads.size(); ++index) {
+      const ThreadAccesses& each = *(by_thread_[index] = &threads[index].by_pointer[pointer][access]);
+      if (!each.certain.empty())
+        certain_ = hull_of(certain_, hull_of(each.certain.front(), each.certain.back()));
+      conditional_ = hull_of(conditional_, each.conditional);
+      has_unknown_address_ = has_unknown_address_ || each.has_unknown_address;
+      has_loop_ = has_loop_ || threads[index].has_loop;
+    }
+  }
+
+  void add_to(std::vector<Touch>& touches, std::string_view access, std::uint64_t blocks,
+              std::uint64_t block_size) const {
+    using record::Use;
+    const bool is_dense = fills_hull(blocks, block_size);
+    if (is_dense) {
+      touches.push_back({access, Use::kAll, certain_});
+    } else if (certain_.size > 0) {
+      const auto is_active = [](const ThreadAccesses* each) { return !each->certain.empty(); };
+      const ByteRange first = (*std::ranges::find_if(by_thread_, is_active))->certain.front();
+      const ByteRange last =
+          (*std::find_if(by_thread_.rbegin(), by_thread_.rend(), is_active))->certain.back();
+      touches.push_back({access, Use::kAll, first});
+      if (last != first) touches.push_back({access, Use::kAll, last});
+    } else if (conditional_.size > 0) {
+      touches.push_back({access, Use::kSome, conditional_});
+    } else {
+      if (has_unknown_address_) touches.push_back({access, Use::kSome});
+      return;
+    }
+    if (!is_dense || has_loop_ || has_unknown_address_ || conditional_.size > 0) {
+      touches.push_back({access, Use::kMaybe});
+    } else if (const std::uint64_t bytes = blocks * block_size * bytes_of_first(); bytes > certain_.size) {
+      // The last thread is past the end, which lies somewhere in the last block.
+      touches.push_back({access, Use::kMaybe, ByteRange{certain_.end(), bytes - certain_.size}});
+    }
+  }
+
+ private:
+  std::uint64_t bytes_of_first() const {
+    std::uint64_t bytes = 0;
+    for (const ByteRange range : by_thread_[0]->certain) bytes += range.size;
+    return bytes;
+  }
+
+  // Neighbouring threads touch neighbouring bytes, and all of them together have just enough.
+  bool fills_hull(std::uint64_t blocks, std::uint64_t block_size) const {
+    const std::vector<ByteRange>&first = by_thread_[0]->certain, &second = by_thread_[1]->certain;
+    if (first.empty() || second.empty()) return false;
+    if (blocks * block_size == 1) return first.size() == 1;
+    const __uint128_t bytes = __uint128_t{blocks} * block_size * bytes_of_first();
+    return first[0].end() == second[0].address && bytes >= certain_.size &&
+           bytes - certain_.size < block_size * bytes_of_first();
+  }
+
+  std::array<const ThreadAccesses*, std::tuple_size_v<ThreadSamples>> by_thread_{};
+  ByteRange certain_, conditional_;
+  bool has_unknown_address_ = false, has_loop_ = false;
+};
+
+std::uint64_t volume_of(const std::array<std::uint32_t, 3>& size) {
+  return std::uint64_t{size[0]} * size[1] * size[2];
+}
+
+}  // namespace
+
+const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wire::Bytes params,
+                                                   std::span<const std::uint32_t> pointers) {
+  constexpr std::size_t kRememberedBytes = std::size_t{64} << 10, kBytesOfTouches = 512;
+  std::string key(binary::as_text(params));
+  key.append(binary::as_text(wire::bytes_of(shape.grid)))
+      .append(binary::as_text(wire::bytes_of(shape.block)))
+      .append(binary::as_text(std::as_bytes(pointers)));
+  if (const auto known = remembered_.find(key); known != remembered_.end()) return known->second;
+  if (remembered_.size() * (key.size() + kBytesOfTouches) > kRememberedBytes) remembered_.clear();
+  std::vector<Touches>& touches = remembered_[key];
+  touches.resize(pointers.size());
+  const std::uint64_t blocks = volume_of(shape.grid), block_size = volume_of(shape.block);
+  if (blocks == 0 || block_size == 0) return touches;
+
+  ThreadRun run(program_, params, pointers, touches);
+  const std::uint64_t second = std::min<std::uint64_t>(1, blocks * block_size - 1);
+  const ThreadSamples threads = {run.run(shape, 0, 0),
+                                 run.run(shape, second / block_size, second % block_size),
+                                 run.run(shape, (blocks - 1) / 2, block_size / 2),
+                                 run.run(shape, blocks - 1, 0), run.run(shape, blocks - 1, block_size - 1)};
+  constexpr std::array kAccesses = {record::Use::kRead, record::Use::kWrite, record::Use::kAtomic};
+  for (std::size_t pointer = 0; pointer < pointers.size(); ++pointer) {
+    for (std::size_t access = 0; access < kAccesses.size(); ++access)
+      AccessSummary(threads, pointer, access)
+          .add_to(touches[pointer].known, kAccesses[access], blocks, block_size);
+  }
+  return touches;
+}
+
+}  // namespace kspy::collect

@@ -1,0 +1,320 @@
+#include "collect/order/uses.h"
+
+#include <fmt/ranges.h>
+
+#include "check/order/footprint.h"
+
+namespace kspy::collect {
+namespace {
+
+using check::Footprint;
+using record::Use;
+
+BoundUse use_in(const Buffer& buffer, Footprint footprint, std::string_view access, std::string_view extent,
+                std::string name = {}) {
+  return {{{record::Address(footprint.address)},
+           footprint.size,
+           std::move(footprint.repeats),
+           access,
+           extent,
+           std::move(name)},
+          buffer};
+}
+
+Footprint rest_of_buffer(const Buffer& buffer, std::uint64_t pointer) {
+  return {pointer, pointer < buffer.range().end() ? buffer.range().end() - pointer : 1};
+}
+
+Footprint footprint_of(const SeenTensor& seen) {
+  const std::vector<std::uint64_t>& shape = seen.tensor.shape.value();
+  const std::vector<std::int64_t>& strides = seen.tensor.strides.value();
+  const std::uint64_t elements = Footprint::of(0, 1, shape, strides).bounds().size;
+  return Footprint::of(seen.range.address, elements > 0 ? seen.range.size / elements : 0, shape, strides);
+}
+
+// "up_proj.weight bfloat16[5632, 2048]"
+std::string tensor_text(std::string_view name, std::string_view dtype,
+                        const std::vector<std::uint64_t>* shape) {
+  std::string text(name);
+  if (!text.empty() && !dtype.empty()) text += ' ';
+  text += dtype;
+  if (shape != nullptr) fmt::format_to(std::back_inserter(text), "[{}]", fmt::join(*shape, ", "));
+  return text;
+}
+
+std::string_view use_access(std::string_view access) {
+  return access == record::Argument::kRead ? Use::kRead : access.empty() ? "" : Use::kWrite;
+}
+
+bool is_aten(const Launch& launch) {
+  const TensorScope* scope = launch.origin.tensors.get();
+  return scope != nullptr && scope->call && scope->passed.empty() && launch.origin.op &&
+         launch.origin.op->name.starts_with("aten::");
+}
+
+// Two streams may well use different rows of one tensor through such an operator.
+bool picks_elements(std::string_view op) {
+  constexpr auto kWords =
+      std::to_array<std::string_view>({"index", "scatter", "gather", "embedding", "take", "put", "masked",
+                                       "search", "bucketize", "sparse", "grid_sampler"});
+  return std::ranges::any_of(kWords,
+                             [&](std::string_view word) { return op.find(word) != std::string_view::npos; });
+}
+
+// A library that spreads one call over streams of its own gives each a part. The first stream answers for
+// all.
+bool is_first_lane(std::optional<std::uint64_t>& first, std::uint64_t lane) {
+  if (!first) first = lane;
+  return first == lane;
+}
+
+class LaunchUses {
+ public:
+  LaunchUses(const Launch& launch, std::uint64_t lane)
+      : launch_(launch),
+        scope_(launch.origin.tensors.get()),
+        call_(scope_ != nullptr ? scope_->call.get() : nullptr) {
+    if (call_ != nullptr) uses_.continues_op = call_->first_lane.has_value();
+    is_whole_ = call_ == nullptr || is_first_lane(call_->first_lane, lane);
+    if (launch.gemm) is_whole_ = is_first_lane(launch.gemm->first_lane, lane) && is_whole_;
+  }
+
+  Uses find() {
+    if (launch_.origin.hlo) return {{}, "its memory is in XLA's pool, whose blocks kspy cannot see"};
+    if (launch_.gemm) add_operands(*launch_.gemm);
+    if (!launch_.has_arguments()) {
+      if (!launch_.gemm) uses_.skipped = "its arguments are not known";
+    } else if (is_explained(launch_)) {
+      for (const Binding& binding : launch_.bindings) add_by_operator(binding);
+    } else {
+      add_by_code();
+    }
+    return std::move(uses_);
+  }
+
+ private:
+  void add_operands(const Gemm& gemm) {
+    for (const Operand& operand : gemm.operands) {
+      const record::Operand& tensor = gemm.tensor(operand);
+      if (tensor.pointer_array) uses_.skipped = "its matrices are listed in the GPU's memory";
+      if (!operand.buffer) continue;
+      const bool has_shape = operand.type && !tensor.strides.empty() && !tensor.pointer_array;
+      const bool is_result = operand.field == &Gemm::result && !tensor.pointer_array;
+      Footprint footprint =
+          has_shape ? Footprint::of(tensor.address(), operand.type->size(), tensor.shape, tensor.strides)
+                    : Footprint{tensor.address(), 1};
+      if (footprint.size == 0) continue;
+      uses_.known.push_back(
+          use_in(*operand.buffer, std::move(footprint), is_result ? Use::kWrite : Use::kRead,
+                 is_whole_ ? Use::kAll : Use::kMaybe,
+                 tensor_text(tensor.name, tensor.dtype, has_shape ? &tensor.shape : nullptr)));
+    }
+  }
+
+  // Those that start at the pointer, or else those that have it within them.
+  static std::vector<const SeenTensor*> tensors_at(std::span<const SeenTensor> tensors, std::uint64_t pointer,
+                                                   const Buffer& buffer) {
+    std::vector<const SeenTensor*> found;
+    const auto same = std::ranges::equal_range(tensors, pointer, {},
+                                               [](const SeenTensor& each) { return each.range.address; });
+    for (const SeenTensor& each :
+         same.empty() ? std::span(tensors.begin(), same.begin()) : std::span(same.begin(), same.end())) {
+      if (each.buffer_id == buffer.id && pointer < each.range.end()) found.push_back(&each);
+    }
+    return found;
+  }
+
+  std::string_view weight_at(std::uint64_t pointer) const {
+    if (scope_ == nullptr) return "";
+    const auto found =
+        std::ranges::lower_bound(scope_->recalled, pointer, {}, &TensorScope::Recalled::address);
+    return found != scope_->recalled.end() && found->address == pointer ? std::string_view(found->name) : "";
+  }
+
+  void add_by_operator(const Binding& binding) {
+    const std::uint64_t pointer = launch_.word_at(binding.offset);
+    const auto is_operand = [&](const Operand& operand) {
+      return launch_.gemm->tensor(operand).address() == pointer;
+    };
+    if (launch_.gemm && std::ranges::any_of(launch_.gemm->operands, is_operand)) return;
+    const std::vector<const SeenTensor*> tensors = is_aten(launch_)
+                                                       ? tensors_at(call_->tensors, pointer, binding.buffer)
+                                                       : std::vector<const SeenTensor*>();
+    // It is a workspace, or something stale in a struct. Libraries also pass pointers that they never follow.
+    if (tensors.empty() && !binding.buffer.is_freed)
+      uses_.known.push_back(use_in(binding.buffer, {pointer, 1}, {}, Use::kMaybe));
+    for (const SeenTensor* seen : tensors) {
+      if (std::ranges::count(added_, seen) > 0) continue;
+      added_.push_back(seen);
+      const bool is_part =
+          seen->access != record::Argument::kWrite && picks_elements(launch_.origin.op->name);
+      uses_.known.push_back(
+          use_in(binding.buffer, footprint_of(*seen), use_access(seen->access),
+                 !is_whole_ ? Use::kMaybe
+                 : is_part  ? Use::kSome
+                            : Use::kAll,
+                 tensor_text(weight_at(pointer), seen->tensor.dtype, &seen->tensor.shape.value())));
+    }
+  }
+
+  // A pointer of a kernel that is none of ATen's.
+  struct Given {
+    const Binding& binding;
+    const decode::Field& field;
+    std::uint64_t pointer;
+    Footprint reach;
+    std::string name;
+    std::string_view access;
+  };
+
+  Given describe(const Binding& binding, const decode::Field& field, const PointerTensor& known) const {
+    const std::uint64_t pointer = launch_.word_at(binding.offset);
+    Given given{binding,    field,
+                pointer,    rest_of_buffer(binding.buffer, pointer),
+                field.name, use_access(known.access)};
+    if (const std::optional<record::Tensor>& tensor = known.tensor) {
+      given.name = tensor_text(tensor->name.empty() ? field.name : tensor->name, tensor->dtype,
+                               tensor->shape ? &*tensor->shape : nullptr);
+    }
+    if (scope_ == nullptr) return given;
+    std::vector<const SeenTensor*> tensors = tensors_at(scope_->passed, pointer, binding.buffer);
+    if (tensors.empty() && call_ != nullptr) tensors = tensors_at(call_->tensors, pointer, binding.buffer);
+    // A kernel may get a view, and strides that lead beyond it. That could only hide a race.
+    if (tensors.size() == 1) given.reach = footprint_of(*tensors[0]);
+    if (given.access.empty() && tensors.size() == 1 && tensors[0]->access == record::Argument::kWrite)
+      given.access = Use::kWrite;
+    return given;
+  }
+
+  void add_by_code() {
+    std::vector<PointerTensor> tensors = tensors_of(launch_);
+    tensors.resize(launch_.bindings.size());
+    std::vector<std::uint32_t> offsets;
+    offsets.reserve(launch_.bindings.size());
+    for (const Binding& binding : launch_.bindings) offsets.push_back(binding.offset);
+    KernelUses* code = launch_.kernel->uses.get();
+    const std::vector<Touches>* touches =
+        code != nullptr && code->sampler
+            ? &code->sampler->touches(launch_.event.shape, without_padding(), offsets)
+            : nullptr;
+    launch_.for_each_binding([&](std::size_t index, const decode::Field& field) {
+      const Given given = describe(launch_.bindings[index], field, tensors[index]);
+      touches != nullptr && !(*touches)[index].escapes ? add_touches(given, (*touches)[index].known)
+                                                       : add_by_signature(given);
+    });
+  }
+
+  // The gaps between the parameters hold whatever was in the ring, so equal launches would seem to differ.
+  std::vector<std::byte> without_padding() const {
+    std::vector<std::byte> bytes(launch_.params.size());
+    for (const decode::Field& param : launch_.kernel->arguments->fields())
+      std::memcpy(bytes.data() + param.offset, launch_.params.data() + param.offset, param.size);
+    return bytes;
+  }
+
+  void add(const Given& given, Footprint footprint, std::string_view access, std::string_view extent) {
+    uses_.known.push_back(use_in(given.binding.buffer, std::move(footprint), access, extent, given.name));
+  }
+
+  void add_touches(const Given& given, const std::vector<Touch>& touches) {
+    if (touches.empty()) add(given, {given.pointer, 1}, given.access, Use::kMaybe);
+    const ByteRange buffer = given.binding.buffer.range();
+    for (const auto& [access, extent, range] : touches) {
+      if (!range) {
+        add(given, given.reach, access, extent);
+      } else if (range->overlaps(buffer)) {
+        const std::uint64_t first = std::max(range->address, buffer.address);
+        add(given, {first, std::min(range->end(), buffer.end()) - first}, access, extent);
+      }
+    }
+  }
+
+  // A kernel that stores, and has only one pointer that it may store through.
+  bool is_only_output(const decode::Field& pointer) const {
+    bool is_only = launch_.kernel->uses && launch_.kernel->uses->stores_plainly && pointer.is_pointer();
+    launch_.for_each_leaf([&](const decode::Field& field) {
+      const bool may_be_output = field.is_pointer() ? !field.pointee.is_const
+                                                    : field.kind == decode::Field::Kind::kOpaque &&
+                                                          field.size >= decode::kAddressSize;
+      is_only = is_only && (&field == &pointer || !may_be_output);
+    });
+    return is_only;
+  }
+
+  // No argument could be an offset from the pointer, or else there is a thread for each element.
+  bool starts_at_pointer(const Given& given) const {
+    const std::optional<decode::NumericType> element = given.field.pointee.element_in(launch_.arguments());
+    const std::uint64_t elements = given.reach.bounds().size / (element ? element->size() : 1);
+    const wire::Shape& shape = launch_.event.shape;
+    __uint128_t threads = 1;
+    for (std::size_t axis = 0; axis < 3; ++axis)
+      threads *= std::uint64_t{shape.grid[axis]} * shape.block[axis];
+    bool has_offset = false;
+    launch_.for_each_leaf([&](const decode::Field& field) {
+      if (field.is_integer() && field.size <= sizeof(std::uint64_t)) {
+        const std::uint64_t number = decode::load_unsigned(&launch_.params[field.offset], field.size);
+        has_offset = has_offset || (number > 0 && number < elements);
+      } else if (field.is_pointer()) {
+        // It may list the elements to use.
+        const std::optional<decode::NumericType> listed = field.pointee.element_in(launch_.arguments());
+        has_offset = has_offset || (&field != &given.field &&
+                                    !(listed && decode::ElementType{listed->element}.is_floating()));
+      } else {
+        has_offset = has_offset || field.kind == decode::Field::Kind::kOpaque || field.numeric.is_vector;
+      }
+    });
+    return element && (threads >= elements || !has_offset);
+  }
+
+  // A library cuts its workspace into pieces, and may pass one that it does not need and that is not there.
+  bool is_just_behind_another(const Given& given) const {
+    return given.pointer != given.binding.buffer.address &&
+           std::ranges::any_of(launch_.bindings, [&](const Binding& other) {
+             return !other.buffer.is_freed && given.pointer - other.buffer.range().end() < other.buffer.size;
+           });
+  }
+
+  void add_by_signature(const Given& given) {
+    if (given.field.size != decode::kAddressSize || is_just_behind_another(given))
+      return add(given, {given.pointer, 1}, given.access, Use::kMaybe);
+    const std::string_view access =
+        given.access.empty() && is_only_output(given.field) ? Use::kWrite : given.access;
+    if (!starts_at_pointer(given)) return add(given, given.reach, access, Use::kSome);
+    add(given, {given.pointer, 1}, access, Use::kAll);
+    add(given, given.reach, access, Use::kMaybe);
+  }
+
+  const Launch& launch_;
+  const TensorScope* scope_;
+  OperatorCall* call_;
+  bool is_whole_ = true;
+  std::vector<const SeenTensor*> added_;
+  Uses uses_;
+};
+
+}  // namespace
+
+bool is_explained(const Launch& launch) { return launch.gemm || launch.origin.hlo || is_aten(launch); }
+
+Uses uses_of(const Launch& launch, std::uint64_t lane) { return LaunchUses(launch, lane).find(); }
+
+Uses uses_of(const BoundTransfer& transfer) {
+  Uses uses;
+  const auto add = [&](const wire::TransferSide& side, const std::optional<Buffer>& buffer,
+                       std::string_view access) {
+    if (!buffer || transfer.is_empty()) return;
+    const std::array shape = {transfer.rows, transfer.slices, transfer.size};
+    const std::array strides = {static_cast<std::int64_t>(side.pitch),
+                                static_cast<std::int64_t>(side.slice_pitch), std::int64_t{1}};
+    uses.known.push_back(use_in(*buffer, Footprint::of(side.address, 1, shape, strides), access, Use::kAll));
+  };
+  add(transfer.source, transfer.source_buffer, Use::kRead);
+  add(transfer.destination, transfer.destination_buffer, Use::kWrite);
+  return uses;
+}
+
+BoundUse write_of(const Buffer& buffer) {
+  return use_in(buffer, {buffer.address, buffer.size}, Use::kWrite, Use::kAll);
+}
+
+}  // namespace kspy::collect

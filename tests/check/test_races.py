@@ -1,0 +1,496 @@
+"""--check on the driver API: each planted bug beside its fixed twin."""
+
+import json
+import textwrap
+
+import pytest
+
+from harness import errors_in, findings_in, marked_line, of_type, script, torch_on_mock
+
+
+def trace(tracer, body, *arguments, options=None, image="streams.fatbin"):
+    """The script is a file, so that findings have its lines."""
+    path = tracer.folder / "job.py"
+    path.write_text(
+        script("from stream_work import *\n" + textwrap.dedent(body))[-1] + "call('cuCtxSynchronize')\n"
+    )
+    # The helpers count as a package's, so the caller is the script's own line.
+    packages = tracer.folder / "site-packages"
+    if not packages.exists():
+        packages.symlink_to(tracer.env["PYTHONPATH"].split(":")[0])
+    env = {
+        "MOCK_PROGRAM_SYNCHRONIZES": "1",
+        "MOCK_PROGRAM_COPIES": "1",
+        "TEST_STREAMS_IMAGE": image,
+        "PYTHONPATH": str(packages),
+    }
+    command = [*script("")[:2], path, *arguments]
+    return tracer.trace(command, {"check": True, "force": True} | (options or {}), env)
+
+
+def races_in(run, severity="error"):
+    return [
+        each for each in findings_in(run.records) if (each["kind"], each["severity"]) == ("race", severity)
+    ]
+
+
+def unchecked_in(run):
+    return {
+        each["reason"]: each["count"] for each in of_type(run.records, "coverage")[-1].get("unchecked", [])
+    }
+
+
+UNORDERED = """
+    for _ in range(5):
+        run("produce", first, data, COUNT)  # writes
+        if "fixed" in sys.argv:
+            wait_stream(second, first)
+        run("consume", second, data, result, COUNT)  # reads
+        run("consume", second, data, other, COUNT)
+        call("cuCtxSynchronize")
+"""
+
+
+def test_a_race_in_a_loop_is_one_finding_with_both_lines(driver):
+    run = trace(driver, UNORDERED)
+    (race,) = errors_in(run.records)
+    writes, reads = (marked_line(driver.folder / "job.py", name) for name in ("writes", "reads"))
+    assert (race["kind"], race["seq"], race["caller"], race["count"]) == ("race", 1, reads, 5)
+    assert race["call"].startswith("consume<<<8, 128>>>(buf1")
+    assert [(each["role"], each["seq"], each["caller"]) for each in race["related"]] == [
+        ("writes it", 0, writes)
+    ]
+    assert "reads buf1" in race["message"]
+    producer, consumer = (run.launches[seq]["stream"] for seq in (0, 1))
+    assert race["remedy"] == (
+        f"Call cudaEventRecord(event, stream {producer}) after {writes}, "
+        f"and cudaStreamWaitEvent(stream {consumer}, event) before {reads}"
+    )
+    assert "error: race: consume reads" in run.stderr
+    assert "--check checked 15 of 15 launches" in run.stderr
+
+    assert errors_in(trace(driver, UNORDERED, "fixed").records) == []
+    assert "Checked: --check checked 15 of 15" in driver.kspy("check", driver.log).stdout
+
+
+def test_a_log_gives_the_finding_again(mock):
+    run = trace(mock, UNORDERED)
+    stored = mock.kspy("check", "--json", mock.log, status=1).stdout
+    mock.log.write_text("".join(json.dumps(each) + "\n" for each in run.records if each["type"] != "finding"))
+    again = mock.kspy("check", "--json", mock.log, status=1).stdout
+    assert [json.loads(line) for line in again.splitlines()] == [
+        json.loads(line) for line in stored.splitlines()
+    ]
+
+
+def test_a_log_without_its_waits_invents_no_race(mock):
+    run = trace(mock, UNORDERED, "fixed")
+    mock.log.write_text("".join(json.dumps(each) + "\n" for each in run.records if each["type"] != "sync"))
+    assert "race" not in mock.kspy("check", "--json", mock.log, status=None).stdout
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"last": 2}, {"kernel": "add_one"}, {"paused": True}, {"args": "none"}, {"locate": True}],
+    ids=str,
+)
+def test_other_options_drop_no_finding(mock, options):
+    run = trace(mock, UNORDERED, options=options)
+    (race,) = errors_in(run.records)
+    assert (race["seq"], race["count"], race["related"][0]["seq"]) == (1, 5, 0)
+    assert race["call"].startswith("consume<<<8, 128>>>")
+    assert race["frames"][0]["file"].endswith("job.py")
+    assert bool(of_type(run.records, "work")) == ("args" in options or "locate" in options)
+    assert mock.kspy("check", mock.log, status=1).stdout.count("error: race") == 1
+
+
+# What comes between a write on one stream and a read on another, and whether that orders them.
+BETWEEN = {
+    "nothing": ("pass", False),
+    "stream synchronize": ("call('cuStreamSynchronize', first)", True),
+    "the other stream's": ("call('cuStreamSynchronize', second)", False),
+    "context synchronize": ("call('cuCtxSynchronize')", True),
+    "event synchronize": ("call('cuEventRecord', done, first); call('cuEventSynchronize', done)", True),
+    "event query": ("call('cuEventRecord', done, first)\nwhile library.cuEventQuery(done): pass", True),
+    "an event from before": ("call('cuStreamWaitEvent', second, early, 0)", False),
+    "an event that is recorded later": (
+        "call('cuStreamWaitEvent', second, done, 0); call('cuEventRecord', done, first)",
+        False,
+    ),
+    "an event that is recorded again": (
+        "call('cuEventRecord', done, first); call('cuEventRecord', done, third)\n"
+        "call('cuStreamWaitEvent', second, done, 0)",
+        False,
+    ),
+    "the wrong way round": ("wait_stream(first, second)", False),
+    "through a third stream": ("wait_stream(third, first); wait_stream(second, third)", True),
+    "on another thread": (
+        "thread = threading.Thread(target=lambda: (start(), call('cuStreamSynchronize', first)))\n"
+        "thread.start(); thread.join()",
+        True,
+    ),
+    "a launch on the legacy stream": ("run('produce', None, other, COUNT)", False),
+    "a free": ("call('cuMemFree_v2', other)", True),
+    "a copy to pageable memory": ("copy('DtoH', pageable(), other, on=first)", True),
+    "a copy to pinned memory": ("copy('DtoH', host, other, on=first)", False),
+    "a blocking copy": ("copy('DtoH', host, other)", False),
+    "a host function": ("call('cuLaunchHostFunc', first, ctypes.CDLL(None).getpid, None)", True),
+}
+
+
+@pytest.mark.parametrize("case", BETWEEN)
+def test_what_orders_two_streams(driver, case):
+    between, is_ordered = BETWEEN[case]
+    opening = (
+        "third, done, early, host = stream(), event(), event(), pinned()\ncall('cuEventRecord', early, first)"
+    )
+    lines = [
+        opening,
+        "run('produce', first, data, COUNT)",
+        between,
+        "run('consume', second, data, result, COUNT)",
+    ]
+    body = "\n".join(lines) + "\n"
+    assert [race["label"] for race in errors_in(trace(driver, body).records)] == (
+        [] if is_ordered else ["consume"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("writer", "between", "reader", "is_ordered"),
+    [
+        ("None", "pass", "stream(blocking=True)", True),
+        ("stream(blocking=True)", "pass", "None", True),
+        ("None", "pass", "first", False),
+        ("stream(blocking=True)", "pass", "stream(blocking=True)", False),
+        ("stream(blocking=True)", "run('produce', None, other, COUNT)", "stream(blocking=True)", True),
+        ("stream(blocking=True)", "copy('DtoH', pageable(), other)", "first", True),
+        ("c_void_p(2)", "pass", "None", True),
+        ("c_void_p(2)", "pass", "stream(blocking=True)", False),
+    ],
+)
+def test_the_legacy_stream_orders_blocking_streams(driver, writer, between, reader, is_ordered):
+    body = (
+        f"run('produce', {writer}, data, COUNT)\n{between}\nrun('consume', {reader}, data, result, COUNT)\n"
+    )
+    assert len(errors_in(trace(driver, body).records)) == (0 if is_ordered else 1)
+
+
+# Work for two streams, and what kspy says of it with PTX and without: an error, advice, or nothing.
+PAIRS = {
+    "write and read": ("run('produce', S, data, COUNT)", "run('consume', S, data, result, COUNT)", "EE"),
+    "read and write": ("run('consume', S, data, result, COUNT)", "run('produce', S, data, COUNT)", "EE"),
+    "no const": ("run('produce', S, data, COUNT)", "run('consume_plainly', S, data, result, COUNT)", "EE"),
+    "two reads": (
+        "run('consume_plainly', S, data, result, COUNT)",
+        "run('consume_plainly', S, data, other, COUNT)",
+        "--",
+    ),
+    "after a spin": ("run('produce_slowly', S, data, COUNT)", "run('consume', S, data, result, COUNT)", "EE"),
+    "a loop": (
+        "run('produce_in_strides', S, data, COUNT, grid=2)",
+        "run('consume', S, data, result, COUNT)",
+        "EE",
+    ),
+    "in a struct": ("run('produce_span', S, span(data))", "run('consume', S, data, result, COUNT)", "E-"),
+    "by the data": ("run('copy_positive', S, other, data)", "run('consume', S, data, result, COUNT)", "EE"),
+    "halves by offset": (
+        "run('add_one', S, data, COUNT // 2, grid=4)",
+        "run('add_one', S, data, 0, grid=4)",
+        "--",
+    ),
+    "halves that meet": (
+        "run('add_one', S, data, 1, grid=4)",
+        "run('add_one', S, data, COUNT // 2, grid=4)",
+        "EA",
+    ),
+    "halves by pointer": (
+        "run('produce', S, data, COUNT // 2, grid=4)",
+        "run('produce', S, at(data, BYTES // 2), COUNT // 2, grid=4)",
+        "--",
+    ),
+    "columns": (
+        "run('fill_columns', S, data, 64, 0, grid=16, block=32)",
+        "run('fill_columns', S, data, 64, 32, grid=16, block=32)",
+        "-A",
+    ),
+    "a copy of the other half": (
+        "copy('HtoD', data, pinned(), BYTES // 2, on=S)",
+        "run('add_one', S, data, COUNT // 2, grid=4)",
+        "--",
+    ),
+    "a copy of all": (
+        "run('add_one', S, data, COUNT // 2, grid=4)",
+        "copy('DtoH', pinned(), data, on=S)",
+        "EE",
+    ),
+    "scatters": ("run('scatter', S, data, other, grid=1)", "run('scatter', S, data, other, grid=1)", "AA"),
+    "a scatter and a copy": (
+        "run('scatter', S, data, other, grid=1)",
+        "copy('DtoD', result, data, on=S)",
+        "EE",
+    ),
+    "atomics": ("run('tally', S, data)", "run('tally', S, data)", "--"),
+    "an atomic and a memset": (
+        "call('cuMemsetD32Async', data, 0, c_size_t(1), S)",
+        "run('tally', S, data)",
+        "EE",
+    ),
+    "pinned memory": ("copy('DtoH', host, data, on=S)", "copy('HtoD', result, host, on=S)", "EE"),
+    "from pageable memory": (
+        "copy('HtoD', data, pageable())",
+        "run('consume', S, data, result, COUNT)",
+        "AA",
+    ),
+    "from pinned memory": ("copy('HtoD', data, host)", "run('consume', S, data, result, COUNT)", "--"),
+}
+
+
+@pytest.mark.parametrize("has_ptx", [True, False], ids=["ptx", "sass"])
+@pytest.mark.parametrize("case", PAIRS)
+def test_which_uses_race(mock, case, has_ptx):
+    earlier, later, verdicts = PAIRS[case]
+    body = f"host = pinned()\nS = first\n{earlier}\nS = second\n{later}\n"
+    run = trace(mock, body, image="streams.fatbin" if has_ptx else "streams.cubin")
+    found = "E" * len(races_in(run)) + "A" * len(races_in(run, "advice"))
+    assert (found or "-") == verdicts[0 if has_ptx else 1], of_type(run.records, "work")
+
+
+def test_it_says_what_it_could_not_tell(mock):
+    body = """
+        run('consume_plainly', first, data, result, COUNT)
+        run('consume_plainly', second, data, other, COUNT)
+    """
+    assert unchecked_in(trace(mock, body)) == {}
+    reason = "kspy cannot tell a read from a write of memory that two streams use"
+    assert unchecked_in(trace(mock, body, image="streams.cubin")) == {reason: 1}
+    assert f"1 because {reason} (launch 1, consume_plainly)" in mock.kspy("check", mock.log).stdout
+
+
+def test_work_behind_a_wait_for_a_value_is_not_judged(mock):
+    run = trace(
+        mock,
+        """
+        call("cuStreamWaitValue32_v2", second, other, 0, 0)
+        run("consume", second, data, result, COUNT)
+        run("produce", first, data, COUNT)
+        call("cuStreamSynchronize", second)
+        run("consume", second, data, result, COUNT)
+        run("produce", first, result, COUNT)
+        """,
+    )
+    assert [race["seq"] for race in errors_in(run.records)] == [3]
+    assert list(unchecked_in(run).values()) == [1]
+
+
+GRAPH = """
+    def node(name, after, *values):
+        params = NodeParams(kernels[name], (COUNT // BLOCK, 1, 1, BLOCK, 1, 1, 0), pointers(values))
+        return add_node("cuGraphAddKernelNode_v2", graph, after, byref(params))
+
+    graph, counter = make("cuGraphCreate", 0), allocate(4)
+    child = capture(first, lambda: run("tally", first, counter))
+"""
+
+
+@pytest.mark.parametrize(
+    ("after", "races"),
+    [
+        ("[]", 1),
+        ("[writes]", 0),
+        ("[apart]", 1),
+        ("[add_node('cuGraphAddEmptyNode', graph, [apart, writes])]", 0),
+        (
+            "[add_node('cuGraphAddChildGraphNode', graph, [writes], child)]",
+            0,
+        ),
+    ],
+)
+def test_the_branches_of_a_graph(driver, after, races):
+    body = f"""
+    writes, apart = node("produce", [], data, COUNT), node("produce", [], other, COUNT)
+    node("consume", {after}, data, result, COUNT)
+    executable = instantiate(graph)
+    for on in (first, second, first):
+        call("cuGraphLaunch", executable, on)
+    """
+    found = errors_in(trace(driver, GRAPH + body.rstrip(" ")).records)
+    assert [race["count"] for race in found] == [3] * races
+    assert all("in another branch of the graph" in race["message"] for race in found)
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_replay_races_with_another_stream(driver, is_fixed):
+    body = """
+        graph = capture(first, lambda: run("consume", first, data, result, COUNT))  # captures
+        executable = instantiate(graph)
+        run("produce", first, data, COUNT)
+        if sys.argv[1] == "True":
+            wait_stream(second, first)
+        call("cuGraphLaunch", executable, second)  # replays
+    """
+    found = errors_in(trace(driver, body, str(is_fixed)).records)
+    captures, replays = (marked_line(driver.folder / "job.py", name) for name in ("captures", "replays"))
+    assert [(race["caller"], race["related"][1]["caller"]) for race in found] == [(captures, replays)] * (
+        not is_fixed
+    )
+
+
+@pytest.mark.parametrize(
+    ("waits", "message"),
+    [
+        ((True, True), None),
+        ((False, True), "after cuMemAllocAsync, which allocates"),
+        ((True, False), "cuMemFreeAsync frees"),
+    ],
+)
+def test_stream_ordered_allocation(mock, waits, message):
+    body = f"""
+        for _ in range(3):
+            block = make("cuMemAllocAsync", c_size_t(BYTES), first)
+            {"wait_stream(second, first)" if waits[0] else "pass"}
+            run("produce", second, block, COUNT)
+            {"wait_stream(first, second)" if waits[1] else "pass"}
+            call("cuMemFreeAsync", block, first)
+    """
+    found = errors_in(trace(mock, body).records)
+    assert [(message in race["message"], race["count"]) for race in found] == ([(True, 3)] if message else [])
+
+
+def test_a_launch_on_freed_memory(mock):
+    body = """
+        block = allocate(BYTES)  # allocates
+        call("cuMemFree_v2", block)  # frees
+        run("ignore_first", first, block, result)
+        for _ in range(2):
+            run("consume", first, block, result, COUNT)  # uses
+        copy("DtoD", result, block, on=first)
+    """
+    (stale,) = errors_in(trace(mock, body).records)
+    line = {name: marked_line(mock.folder / "job.py", name) for name in ("allocates", "frees", "uses")}
+    assert (stale["kind"], stale["seq"], stale["caller"], stale["count"]) == (
+        "stale_pointer",
+        1,
+        line["uses"],
+        3,
+    )
+    assert [(each["role"], each.get("label"), each["caller"]) for each in stale["related"][:2]] == [
+        ("allocated it", None, line["allocates"]),
+        ("freed it", None, line["frees"]),
+    ]
+    assert (stale["related"][2]["role"], stale["related"][2]["label"]) == ("uses it too", "copy")
+
+
+def test_another_processs_memory_where_a_freed_buffer_was(mock):
+    body = """
+        call("cuMemFree_v2", data)
+        class Handle(ctypes.Structure):
+            _fields_ = (("words", c_uint64 * 8),)
+        run("consume", first, make("cuIpcOpenMemHandle_v2", Handle((data.value,)), 1), result, COUNT)
+    """
+    assert errors_in(trace(mock, body).records) == []
+
+
+# PyTorch's allocator, as far as kspy sees it.
+TENSORS = """
+    c10 = ctypes.CDLL(str(PROGRAMS / "libmock_c10.so"), ctypes.RTLD_GLOBAL)
+    def tensor(address):
+        c10.report_tensor(address, ctypes.c_long(BYTES), 1)
+        return address
+    def free(address):
+        c10.report_tensor(address, ctypes.c_long(-BYTES), 1)
+"""
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_a_graph_whose_tensor_has_been_freed(mock, is_reused):
+    body = f"""
+    c10.report_tensor(data, ctypes.c_long(BYTES), 1)  # allocates
+    executable = instantiate(capture(first, lambda: run("consume", first, data, result, COUNT)))  # captures
+    call("cuGraphLaunch", executable, first)
+    c10.report_tensor(data, ctypes.c_long(-BYTES), 1)  # frees
+    {"c10.report_tensor(data, ctypes.c_long(BYTES), 1)" if is_reused else "pass"}  # reuses
+    call("cuGraphLaunch", executable, first)  # replays
+    """
+    (stale,) = errors_in(trace(mock, TENSORS + body.rstrip(" ")).records)
+    names = ["allocates", "frees", *["reuses"] * is_reused, "replays"]
+    assert (stale["kind"], stale["seq"]) == ("stale_pointer", 1)
+    assert stale["caller"] == marked_line(mock.folder / "job.py", "captures")
+    assert [each["caller"] for each in stale["related"]] == [
+        marked_line(mock.folder / "job.py", name) for name in names
+    ]
+    assert ("given to another owner" in stale["message"]) == is_reused
+
+
+@pytest.mark.parametrize("records_stream", [False, True])
+def test_a_block_that_is_given_out_too_early(mock, records_stream):
+    body = f"""
+    run("produce", first, tensor(data), COUNT)
+    wait_stream(second, first)
+    run("consume_plainly", second, data, result, COUNT)
+    free(data)
+    if {records_stream}:
+        done = event()
+        call("cuEventRecord", done, second)
+        call("cuEventQuery", done)
+    run("consume_plainly", first, other, tensor(data), COUNT)
+    """
+    found = errors_in(trace(mock, TENSORS + body.rstrip(" "), image="streams.cubin").records)
+    assert [(race["seq"], race["related"][0]["seq"]) for race in found] == [(2, 1)] * (not records_stream)
+    assert all("given out again" in race["message"] and "record_stream" in race["remedy"] for race in found)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "verdict"),
+    [
+        ("torch.mul(y, 2, out=x)", "x.sum()", "error"),
+        ("x.sum()", "x.zero_()", "error"),
+        ("x.sum()", "x * 2", None),
+        ("x[:4].zero_()", "x[4:].zero_()", None),
+        ("x[:, :4].zero_()", "x[:, 4:].zero_()", None),
+        ("x[::2].zero_()", "x[1::2].sum()", None),
+        ("x[:, :5].zero_()", "x[3:].sum()", "error"),
+        ("x.index_fill_(0, low, 1)", "x.index_fill_(0, high, 1)", "advice"),
+        ("x.index_fill_(0, low, 1)", "x.sum()", "error"),
+    ],
+)
+def test_pytorchs_operators_say_what_they_touch(pytorch, earlier, later, verdict):
+    source = f"""
+        first, second = make("cuStreamCreate", 1), make("cuStreamCreate", 1)
+        x, y, low, high = torch.ones(8, 8), torch.ones(8, 8), torch.tensor([0]), torch.tensor([7])
+        with launching(stream=first):
+            kept = {earlier}
+        with launching(stream=second):
+            also_kept = {later}
+    """
+    run = pytorch.trace(torch_on_mock(textwrap.dedent(source)), {"check": True})
+    found = findings_in(run.records)
+    assert [(each["kind"], each["severity"]) for each in found] == ([("race", verdict)] if verdict else [])
+    assert all("float32[" in each["message"] and "wait_stream" in each["remedy"] for each in found)
+
+
+TRITON = """
+import torch, triton, triton.language as tl
+import mock_triton
+from cuda_driver import make
+
+@triton.jit
+def double_rows(x, first_row, COLUMNS: tl.constexpr):
+    at = x + (first_row + tl.program_id(0)) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(at, 2 * tl.load(at))
+
+x = mock_triton.tensor(16, 512)
+for first_row in (0, 8, 15):
+    mock_triton.driver.stream = make("cuStreamCreate", 1).value
+    double_rows[(8 if first_row < 15 else 1,)](x, first_row, 512)
+"""
+
+
+def test_tritons_code_says_which_rows(pytorch):
+    (pytorch.folder / "rows.py").write_text(TRITON)
+    run = pytorch.trace(
+        [*torch_on_mock("")[:3], "rows.py"], {"check": True}, {"TRITON_CACHE_DIR": str(pytorch.folder)}
+    )
+    (race,) = findings_in(run.records)
+    assert (race["severity"], race["seq"], race["related"][0]["seq"]) == ("error", 2, 1)
+    assert "x float32[16, 512]" in race["message"]

@@ -1,0 +1,54 @@
+// Kernels for the tests of --check. It has to work out from their code which memory they touch.
+__device__ int thread_index() { return static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x); }
+
+__global__ void produce(float* out, int count) {
+  if (thread_index() < count) out[thread_index()] = 1;
+}
+
+__global__ void consume(const float* in, float* out, int count) {
+  if (thread_index() < count) out[thread_index()] = in[thread_index()];
+}
+
+// The signature does not say that it only reads `in`.
+__global__ void consume_plainly(float* in, float* out,
+                                int count) {  // NOLINT(readability-non-const-parameter)
+  if (thread_index() < count) out[thread_index()] = 2 * in[thread_index()];
+}
+
+__global__ void produce_slowly(float* out, int count) {
+  constexpr long long kCycles = 1000;
+  for (const long long start = clock64(); clock64() - start < kCycles;) {
+  }
+  if (thread_index() < count) out[thread_index()] = 1;
+}
+
+__global__ void produce_in_strides(float* out, int count) {
+  for (int index = thread_index(); index < count; index += static_cast<int>(gridDim.x * blockDim.x))
+    out[index] = 1;
+}
+
+__global__ void add_one(float* data, int offset) { data[offset + thread_index()] += 1; }
+
+// A block for each row.
+__global__ void fill_columns(float* matrix, int width, int first) {
+  matrix[blockIdx.x * width + first + threadIdx.x] = 1;
+}
+
+__global__ void scatter(float* out, const int* indices) { out[indices[thread_index()]] = 1; }
+
+__global__ void copy_positive(const float* in, float* out) {
+  if (in[thread_index()] > 0) out[thread_index()] = in[thread_index()];
+}
+
+__global__ void tally(unsigned* counter) { atomicAdd(counter, 1); }
+
+__global__ void ignore_first(float* /*unused*/, float* out) { out[thread_index()] = 1; }
+
+struct Span {
+  int size;
+  float* data;
+};
+
+__global__ void produce_span(Span span) {
+  if (thread_index() < span.size) span.data[thread_index()] = 1;
+}
