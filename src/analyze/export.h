@@ -11,7 +11,7 @@ void print_timeline(const std::vector<std::string>& logs, const LogQueries& quer
 // A picture for Graphviz, which also has the nodes that the chosen launches read from.
 void print_dot(const std::vector<std::string>& logs, const LogQueries& queries);
 
-// The document that docs/dataflow.md describes. Only the queries for a process count, and it throws if more
+// The document that docs/records.md describes. Only the queries for a process count, and it throws if more
 // than one is chosen.
 void print_plan(const std::vector<std::string>& logs, const LogQueries& queries);
 

@@ -1,5 +1,5 @@
 // A launch whose tensors are known, as a person would tell it: what it reads, what it writes, and the scalars
-// that matter. docs/looking.md has the rules.
+// that matter. docs/command-line.md has the rules.
 #pragma once
 
 #include <span>

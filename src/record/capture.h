@@ -1,4 +1,4 @@
-// The records that a capture adds to its log. docs/captures.md has their tables.
+// The records that a capture adds to its log. docs/records.md has their tables.
 #pragma once
 
 #include "base/ranges.h"

@@ -1,4 +1,4 @@
-// Reads one process's capture from its folder, and checks it. docs/captures.md gives its form.
+// Reads one process's capture from its folder, and checks it. docs/records.md gives its form.
 #pragma once
 
 #include <filesystem>

@@ -54,7 +54,8 @@ struct Finding : Record, Named {
   bool is_error() const { return severity == kError; }
   std::uint64_t times() const { return count > 0 ? count : 1; }
 
-  static constexpr std::string_view kType = "finding", kWhen = "A check has [found something](findings.md)";
+  static constexpr std::string_view kType = "finding",
+                                    kWhen = "A check has [found something](command-line.md#kspy-check)";
   static constexpr void fields(auto& field) {
     Record::fields(field);
     field("id", &Finding::id, kAlways,
@@ -71,7 +72,7 @@ struct Finding : Record, Named {
     field("remedy", &Finding::remedy, kIfSet, "What to try next");
     field("count", &Finding::count, kIfSet, "How often it happened, if more than once");
     field("lost_ns", &Finding::lost_ns, kIfSet,
-          "The time that [advice on an idle GPU](slow-steps.md) is about");
+          "The time that [advice on an idle GPU](slow-step.md) is about");
     field("fingerprint", &Finding::fingerprint, kIfSet, "A hash of what its repeats have in common", kHex);
     field("processes", &Finding::processes, kIfSet);
     field(

@@ -30,7 +30,7 @@ struct Record {
     field("rank", &Record::rank, kAlways,
           "The first of `RANK`, `OMPI_COMM_WORLD_RANK`, `PMIX_RANK`, `PMI_RANK` and `SLURM_PROCID` that is a "
           "number, "
-          "else 0. Without `RANK`, [`NODE_RANK` and `LOCAL_RANK`](many-machines.md#lightning) count if a "
+          "else 0. Without `RANK`, [`NODE_RANK` and `LOCAL_RANK`](command-line.md#lightning) count if a "
           "launcher "
           "inside those has set them");
     before_time();
@@ -294,7 +294,7 @@ struct Argument {
           "Under `--hash`, of the whole buffer after the launch, if that was watched and has at most 256 MiB",
           kHash);
     field("data", &Argument::data, kIfSet,
-          "Under `--values` and `--stats`. See [matrices](matrices.md#other-kernels)");
+          "Under `--values` and `--stats`. See [saved values](tensors.md#save-the-values)");
     field("fields", &Argument::members, kIfSet,
           "Entries again, without padding and unused slots. An empty functor has `[]`");
     field("inferred", &Argument::inferred, kIfSet, "The type is a guess");
@@ -475,7 +475,7 @@ struct Observation {
     field("wrote_nonfinite", &Observation::wrote_nonfinite, kIfSet);
     field("clean_inputs", &Observation::clean_inputs, kIfSet);
     field("input_writer", &Observation::input_writer, kIfSet,
-          "See [faults](faults.md) and [NaNs](nans.md#in-the-log)");
+          "See [crashes](crash.md) and [NaNs](nan.md#in-the-log)");
     field("scans", &Observation::scans, kIfSet,
           "Under `--check-finite`, the tallies of a launch that made NaNs, or was among the first to pass "
           "them on");
@@ -533,7 +533,7 @@ struct KernelCall : Call, Observation {
     field("status", &Self::status, of_status,
           "`ok` (queued, not finished), the error's name, or `unfinished` if the process died in the call");
     field("gpu_start_us", &Self::gpu_start_us, kIfSet,
-          "Under [`--time`](origins.md#gpu-time): when it started on the GPU, on the clock of `time_us`",
+          "Under [`--time`](slow-step.md#gpu-time): when it started on the GPU, on the clock of `time_us`",
           kNotNegative);
     field("gpu_delay_ns", &Self::gpu_delay_ns, kIfSet,
           "From `time_us` to that start, exactly. It can be slightly negative, since the GPU has its own "
@@ -564,7 +564,8 @@ struct KernelCall : Call, Observation {
           "The GPU may have changed this graph node's arguments");
     field("launch_attributes", &Self::launch_attributes, kIfSet,
           "The others that are not at their default. Events and cache windows are left out");
-    field("limits", &Self::limits, kIfSet, "If it was refused, [what was allowed](findings.md#the-limits)");
+    field("limits", &Self::limits, kIfSet,
+          "If it was refused, [what was allowed](records.md#refused-launches)");
     field("may_launch_from_device", &Self::may_launch_from_device, kIfSet,
           "The kernel's module has code that launches from the GPU");
     field(
@@ -572,15 +573,15 @@ struct KernelCall : Call, Observation {
         "Its place in a replay. Kernels come in dependency order, with the replay's status, time and stream");
     field("caller", &Self::caller, kIfSet);
     field("stack_id", &Self::stack_id, kIfSet,
-          "Under [`--stack`](origins.md#stacks), or `--tensors` for JAX: the innermost frame of the user's "
+          "Under [`--stack`](tensors.md#stacks), or `--tensors` for JAX: the innermost frame of the user's "
           "own code, and the `id` of its `stack` record");
     field("ranges", &Self::ranges, kIfSet,
-          "The [NVTX ranges](origins.md#nvtx-ranges) that it is in: started ones, and then pushed ones, "
+          "The [NVTX ranges](tensors.md#nvtx-ranges) that it is in: started ones, and then pushed ones, "
           "outermost first");
     field("op", &Self::op, kIfSet);
     field("op_shapes", &Self::op_shapes, kIfSet);
     field("op_parents", &Self::op_parents, kIfSet,
-          "Under [`--ops`](origins.md#pytorch-operators): the innermost PyTorch operator or HLO operation, "
+          "Under [`--ops`](tensors.md#pytorch-operators): the innermost PyTorch operator or HLO operation, "
           "its inputs' shapes, and the operators around it, outermost first");
     field("layer", &Self::layer, kIfSet);
     field("op_args", &Self::op_args, kIfSet,

@@ -28,7 +28,7 @@ struct Nonfinite : Record, Named {
 
   static constexpr std::string_view
       kType = "nonfinite",
-      kWhen = "It is clear [what became](nans.md#what-is-an-error) of the NaNs that a launch wrote";
+      kWhen = "It is clear [what became](nan.md#what-is-an-error) of the NaNs that a launch wrote";
   static constexpr void fields(auto& field) {
     Record::fields(field);
     field("id", &Nonfinite::id, kAlways,

@@ -101,7 +101,7 @@ struct Work : Ordered {
   static constexpr std::string_view kType = "work",
                                     kWhen =
                                         "Under `--check`, a launch, a copy, a memset, or an allocation or a "
-                                        "free in stream order. See [races](races.md#records)";
+                                        "free in stream order. See [races](race.md)";
   static constexpr void fields(auto& field) {
     Ordered::fields(field);
     field("seq", &Call::seq, kIfSet);
@@ -136,7 +136,7 @@ struct Sync : Ordered {
                                     kWhen = "Under `--check`, a call that has ordered the GPU's work";
   static constexpr void fields(auto& field) {
     Ordered::fields(field);
-    field("action", &Sync::action, kNeeded, "[What it does](races.md#what-orders-work)",
+    field("action", &Sync::action, kNeeded, "[What it does](race.md#what-orders-work)",
           Values{"record_event wait_event wait_unseen signal synchronize"});
     field("event", &Sync::event, kIfSet,
           "Its handle. A call with no `stream` and no `event` is for its whole `device`, or else for all");

@@ -37,7 +37,8 @@ struct Overrun : Record, Named {
   std::uint64_t count = 0;
 
   static constexpr std::string_view kType = "overrun",
-                                    kWhen = "A launch has [changed memory](stray-writes.md) beside its own";
+                                    kWhen =
+                                        "A launch has [changed memory](race.md#a-stray-write) beside its own";
   static constexpr void fields(auto& field) {
     Record::fields(field);
     field("id", &Overrun::id, kAlways,

@@ -27,8 +27,9 @@ struct Unended : KernelCall {
   // The GPU was certainly at work on it, or on its graph.
   bool is_under_way() const { return state == kRunning || state == kInGraph; }
 
-  static constexpr std::string_view kType = "unended",
-                                    kWhen = "A launch that a stream [had not got past](faults.md#records)";
+  static constexpr std::string_view
+      kType = "unended",
+      kWhen = "A launch that a stream [had not got past](records.md#where-the-gpu-was)";
   static constexpr void fields(auto& field) {
     field("occasion", &Unended::occasion, kAlways,
           "When kspy looked: `fault`, `dump`, `context_end`, `exit` (with status 0, and no thread waiting "

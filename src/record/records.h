@@ -51,7 +51,7 @@ struct Notice : Record {
                                     kWhen = "The process's records lack some detail, and no launch";
   static constexpr void fields(auto& field) {
     shared_fields(field);
-    field("image", &Notice::module, kIfSet, "For a `load_failure`, [the code](findings.md#the-limits)");
+    field("image", &Notice::module, kIfSet, "For a `load_failure`, [the code](records.md#refused-launches)");
   }
   static constexpr void shared_fields(auto& field) {
     Record::fields(field);
@@ -61,7 +61,7 @@ struct Notice : Record {
                  "subgrid graphics_capture load_failure cuda_version layouts untraced_process image_lost "
                  "python pytorch tensors triton probes findings"});
     field("message", &Notice::message, kAlways,
-          "See [guarantees](guarantees.md#blind-spots). It was also said on stderr");
+          "See [blind spots](limits.md#blind-spots). It was also said on stderr");
   }
 };
 
@@ -220,7 +220,8 @@ struct Pause : Between {
 };
 
 struct Resume : Between {
-  static constexpr std::string_view kType = "resume", kWhen = "`--paused`, `kspy ctl` or the [API](api.md)";
+  static constexpr std::string_view kType = "resume",
+                                    kWhen = "`--paused`, `kspy ctl` or the [API](scripting.md#the-c-api)";
 };
 
 struct Mark : Between {
@@ -359,7 +360,8 @@ struct End : Record {
           "`stopped`, `untraced` (the collector could not take the process) or `failed` (it could not go on "
           "with it)",
           Values{"exit gone max_size disk_full damaged stopped untraced failed"});
-    field("findings", &End::findings, kIfSet, "How many different [findings](findings.md) the process had");
+    field("findings", &End::findings, kIfSet,
+          "How many different [findings](command-line.md#kspy-check) the process had");
   }
 };
 

@@ -1,4 +1,4 @@
-// --capture: one process's records of docs/captures.md, and its memory file.
+// --capture: one process's records of docs/records.md, and its memory file.
 #pragma once
 
 #include "base/messages.h"

@@ -1,4 +1,4 @@
-"""The queries of docs/many-machines.md, in the real engines, over three ranks' logs."""
+"""The queries of docs/scripting.md, in the real engines, over three ranks' logs."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ from doc_pages import DOCS, code_blocks, evaluate
 from harness import KSPY, Tracer, parse
 from training_job import SLOW_RANK, line_with, run_rank
 
-SQL, PYTHON = (code_blocks("many-machines.md", language) for language in ("sql", "python"))
+SQL, PYTHON = (code_blocks("scripting.md", language) for language in ("sql", "python"))
 STEPS = 10_100  # Of 3 launches. After them each rank has 9 more, and rank 1 has 11.
 LATE = 3 * STEPS
 REST_NS = 9 * 1000
@@ -45,8 +45,7 @@ ANSWERS = {
         (1, STEPS, "untyped"),
         (2, STEPS, "takes_pointers"),
     ],
-    "Which launches failed?": [(1, LATE + 10, "untyped", "CUDA_ERROR_INVALID_VALUE")],
-    "Which matrix products are there?": [(3, 2, 4, "float32", 6), (5, 2, 4, "float32", 3)],
+    "Which GEMMs do the ranks run?": [(3, 2, 4, "float32", 6), (5, 2, 4, "float32", 3)],
 }
 
 
@@ -143,16 +142,16 @@ def load(request, tmp_path_factory):
 
 
 def test_every_query_has_an_answer():
-    for blocks in (SQL, PYTHON):
-        assert {heading: len(blocks[heading]) for heading in blocks if "?" in heading} == dict.fromkeys(
-            ANSWERS, 1
-        )
+    assert {heading: len(SQL[heading]) for heading in SQL if "?" in heading} == dict.fromkeys(ANSWERS, 1)
+    assert [heading for heading in PYTHON if "?" in heading] == ["Which rank is the slowest?"]
 
 
-@pytest.mark.parametrize("question", ANSWERS)
-def test_queries(load, job, question):
+def test_queries(load, job):
     engine = load(job)
-    assert engine.rows(engine.blocks[question][0]) == ANSWERS[question]
+    answers = {
+        question: engine.rows(blocks[0]) for question, blocks in engine.blocks.items() if "?" in question
+    }
+    assert answers == {question: ANSWERS[question] for question in answers}
 
 
 def test_arguments(load, job):

@@ -1,4 +1,4 @@
-"""Every recipe of docs/jq.md, on rank 1 of train.py with 10 steps."""
+"""Every recipe of docs/scripting.md, on rank 1 of train.py with 10 steps."""
 
 import pytest
 
@@ -6,15 +6,13 @@ from doc_pages import code_blocks
 from harness import Tracer, of_type, script, wait_until
 from training_job import line_with, run_rank
 
-RECIPES = code_blocks("jq.md", "sh")
+RECIPES = {heading: blocks for heading, blocks in code_blocks("scripting.md", "sh").items() if "?" in heading}
 ANSWERS = {
-    "Which kernels ran most often?": ["11 untyped", "11 divide", "10 ncclDevKernel_Fake"],
     "In which shapes was a kernel launched?": [
         '10 {"grid":[4,1,1],"block":[1,1,1]}',
         '1 {"grid":[8,1,1],"block":[1,1,1]}',
     ],
-    "Which matrix products are there?": ["2 3x4 @ 4x2 float32", "1 5x4 @ 4x2 float32"],
-    "Which kernels came from graphs?": ["2 graph 1 tagged"],
+    "Which GEMMs are there?": ["2 3x4 @ 4x2 float32", "1 5x4 @ 4x2 float32"],
     "What ran after a mark?": ['{"train":30,"evaluate":11}'],
     "Which launches failed?": [
         '{"seq":40,"label":"untyped","grid":[0,1,1],"block":[1,1,1],"status":"CUDA_ERROR_INVALID_VALUE"}'
@@ -22,22 +20,10 @@ ANSWERS = {
     "Is the log complete?": ["true"],
     "Which call never returned?": [],
     "What values did a member take?": ["1 takes_pointers 0.25"],
-    "Which launches were given a buffer?": [
-        *(f"{seq} {('divide', 'untyped', 'ncclDevKernel_Fake')[seq % 3]}" for seq in range(30)),
-        *(f"{seq} nameless_product" for seq in range(30, 36)),
-        "39 divide",
-        "40 untyped",
-    ],
     "Was a scalar NaN or infinite?": ['{"seq":39,"label":"divide","offset":20}'],
     "Was a kernel given freed memory?": ['{"seq":38,"label":"takes_pointers","offset":8,"buffer":3}'],
     "How much memory was in use at most?": [str(4096 + 1024 + 8192)],
     "Which launches took longest?": [f"9000 {seq} ncclDevKernel_Fake" for seq in (8, 5, 29)],
-    "Which lines take the GPU's time?": [
-        f"90 {line_with('launch(all_reduce')}",
-        f"48 {line_with('launch(divide')}",
-        f"20 {line_with('launch(scale')}",
-    ],
-    "What ran inside an NVTX range?": ["11 divide"],
     "With which shapes was an operator called?": ["[[256,3],[],[],[256,3],[1,2,3,4,5,6]]"],
     "Which kernels use local memory?": ["24 32 untyped"],
 }

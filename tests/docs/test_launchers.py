@@ -1,4 +1,4 @@
-"""The commands of docs/many-machines.md under the real launchers. torchrun's is in tests/gpu."""
+"""The commands of docs/command-line.md under the real launchers. torchrun's is in tests/gpu."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from doc_pages import code_blocks, shell_environment
 from harness import of_type, read_log
 from training_job import TRAIN
 
-COMMANDS = code_blocks("many-machines.md", "sh")
+COMMANDS = code_blocks("command-line.md", "sh")
 ON_THIS_MACHINE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -7,7 +7,8 @@ import pytest
 from doc_pages import DOCS
 
 ROOT = DOCS.parent
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+MANUAL = sorted(DOCS.glob("*.md"))
+PAGES = [*MANUAL, *(ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -42,4 +43,10 @@ def test_paths_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links(PAGES[0])) == set()
+    assert {f"docs/{page.name}" for page in MANUAL} - set(links(ROOT / "README.md")) == set()
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [path for path in ROOT.glob("src/**/*") if path.suffix in (".h", ".cpp", ".json", ".py")]
+    named = {name for path in files for name in re.findall(r"docs/([\w-]+\.md)", path.read_text())}
+    assert named and named - {page.name for page in MANUAL} == set()

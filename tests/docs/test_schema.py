@@ -10,10 +10,7 @@ from doc_pages import DOCS
 from harness import KSPY, TESTS, read_log
 from record_schema import SCHEMA, jsonschema_rs, record_types, resolve, validate
 
-REFERENCE = "".join(
-    (DOCS / page).read_text()
-    for page in ("records.md", "captures.md", "findings.md", "nans.md", "stray-writes.md")
-)
+REFERENCE = (DOCS / "records.md").read_text()
 
 
 def fields(node=SCHEMA):

@@ -1,4 +1,4 @@
-"""The torchrun command of docs/many-machines.md."""
+"""The torchrun command of docs/command-line.md."""
 
 import socket
 import sys
@@ -21,7 +21,7 @@ for _ in range(3 + int(os.environ["RANK"])):
 torch.cuda.synchronize()
 """
     torch_script(tracer, source)
-    (command,) = code_blocks("many-machines.md", "sh")["torchrun"]
+    (command,) = code_blocks("command-line.md", "sh")["torchrun"]
     # This Python's torchrun, on a free port, since other tests run beside it.
     torchrun = f"{sys.executable} -m torch.distributed.run --standalone --local-addr=127.0.0.1"
     # As under `srun torchrun`, where Slurm's number is the machine's.

@@ -26,7 +26,9 @@ def commands(page):
     found = []
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S):
         for line in block.replace("\\\n", "").splitlines():
-            if language == "sh" or (language == "console" and line.startswith("$ ")):
+            if language == "sh" and line.startswith(" "):
+                found[-1] = (f"{found[-1][0]}\n{line}", [])
+            elif language == "sh" or (language == "console" and line.startswith("$ ")):
                 found.append((re.sub(r"^\$ | +# .*", "", line), []))
             elif language == "console":
                 found[-1][1].append(line)

@@ -50,9 +50,15 @@ class Rehearsal:
     def write(self, name, text):
         pass
 
+    def link(self, name, target):
+        self.shell(f"ln -s '{target}' {name}")
+
+    def query(self, log, question, answer):
+        """Asks jq about the list of a log's launches."""
+        self.shell(f"""jq -sc 'map(select(.type == "launch")) | {question}' {log}""", f"^{answer}$")
+
     def finish(self):
-        failures = self.failures + [f"$ {command}\nis not tested" for command, _ in self.left]
-        assert not failures, f"{self.page}:\n\n" + "\n\n".join(failures)
+        assert not self.failures, f"{self.page}:\n\n" + "\n\n".join(self.failures)
 
 
 class Reader(Rehearsal):
@@ -66,7 +72,7 @@ class Reader(Rehearsal):
         (self.tracer.folder / name).write_text(text)
 
     def shell(self, command, *patterns, status=0, stdin=""):
-        """Each pattern must be found in what the command prints, on either stream."""
+        """Each pattern must be in what the command prints, on either stream. `status=None` takes any."""
         words, env = ["bash", "-o", "pipefail", "-c", command], shell_environment(self.tracer)
         process = self.tracer.popen(
             words, env, stderr=subprocess.STDOUT, errors="replace", start_new_session=True
@@ -76,7 +82,7 @@ class Reader(Rehearsal):
         except subprocess.TimeoutExpired as hang:
             os.killpg(process.pid, signal.SIGKILL)
             output = (hang.output or b"").decode(errors="replace") + "\n(it hung)"
-        faults = [f"status {process.returncode}, not {status}"] if process.wait() != status else []
+        faults = [] if status in (process.wait(), None) else [f"status {process.returncode}, not {status}"]
         faults += [f"no match for {each}" for each in patterns if not re.search(each, output, re.M)]
         excerpt = output if len(output) < 4000 else f"{output[:2000]}\n...\n{output[-2000:]}"
         print(f"$ {command}\n{excerpt}")

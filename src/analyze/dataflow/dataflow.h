@@ -1,4 +1,4 @@
-// Where the contents of each buffer argument came from. docs/dataflow.md gives the rules.
+// Where the contents of each buffer argument came from. docs/replay.md gives the rules.
 //
 // A process's nodes are its launches, copies and memsets, in the order in which it made them. A Flow reads
 // them from records, a NodeStream puts them in order, and the tracer finds their sources.

@@ -1,5 +1,5 @@
 // Puts a plan together: the log says what each step means, and a capture adds what it takes to run it.
-// docs/dataflow.md says what each field means.
+// docs/records.md says what each field means.
 #include <deque>
 #include <list>
 #include <set>

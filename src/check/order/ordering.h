@@ -1,4 +1,4 @@
-// What CUDA orders before what, by vector clocks. docs/races.md has the rules.
+// What CUDA orders before what, by vector clocks. docs/race.md has the rules.
 //
 // The host's own locks and queues cannot be seen. So what one thread has seen finish counts as finished for
 // all, and work that has finished is forgotten.
