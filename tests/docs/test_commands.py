@@ -8,7 +8,7 @@ import pytest
 from edited_kernels import START, source
 
 from doc_pages import DOCS, commands
-from doc_reader import Reader, Rehearsal
+from doc_reader import Reader, Rehearsal, by_page, pattern_of
 from harness import LIBRARY, NVCC, PREFIX, TESTS, python_modules
 
 MODEL = (TESTS / "docs/programs/model.py").read_text()
@@ -48,6 +48,7 @@ def readme(page):
     page.shell("kspy run -o before.jsonl python train.py && kspy run -o after.jsonl python train.py")
     page.run("diff", "No difference in 5 launches")
     page.run("--capture", MATCHES)
+    page.shell("kspy run --sync --check-finite -o both.jsonl python train.py", "checked 5 of 5")
 
 
 def tutorial(page):
@@ -71,24 +72,21 @@ def tutorial(page):
 
 
 def crash(page):
-    page.write("train.py", "from steps import *\norder.value = 2; steps(1, 2, 3); sync()")
+    provide(page, "train.py", "programs/fault.py")
     page.run("--locate")
-    page.run("kspy check", "error: fault", "launch 1, step", r"train\.py:2", status=1)
+    page.run("kspy check", status=1)
     page.write("train.py", "import os\nfrom steps import *\nsteps(1, 2, 3)\nos.kill(os.getpid(), 9)")
     page.run("--last", status=-9)
     page.run("print", r"step<<<1, 1>>>\(.*, 3\)  // at train\.py:3$")
 
 
 def hang(page):
-    program = "from steps import *\norder.value = -2\nsteps(1, 2, 3)\nlibrary.cuStreamSynchronize(stream)"
-    page.write("app", f"#!{sys.executable}\n{program}")
-    start, where, dump = (page.take(part)[0].replace("PID", "$!") for part in ("--locate", "where", "dump"))
+    provide(page, "app", "programs/hang.py")
+    start = page.take("--locate")[0].replace("./app", "python app")
+    (where, shown), (dump, _) = page.take("where"), page.take("dump")
     stands_still = f"until {where} | grep -E 'in launch 1 for [1-9][0-9.]*s,'; do sleep 0.1; done"
-    page.shell(
-        f"chmod +x app; {start} & {stands_still}; {where}; {dump}; kill $!; wait",
-        r"is in launch 1 for .*, with 1 behind it: step<<<1, 1>>>",
-        r"waits in cuStreamSynchronize at app:5",
-    )
+    session = f"{start} & {stands_still}; {where}; {dump}; kill PID; wait"
+    page.shell(session.replace("PID", "$!"), *map(pattern_of, shown))
     page.run("check hang", "error: hang", "launch 1, step", status=1)
     page.shell("mkdir logs && mv hang.jsonl logs")
     page.run("check logs", "error: hang", status=1)
@@ -116,9 +114,9 @@ def slow_step(page):
     page.run("--by op", r"^ +10 +[\d.]+us .* aten::addmm$", as_shown=False)
     page.run("perfetto")
     page.shell("grep -ac aten::addmm run.pftrace")
-    page.write("train.py", "from steps import *\nfor tag in range(1, 6):\n    steps(tag), sync()")
+    provide(page, "train.py", "programs/idle.py")
     page.run("--check")
-    page.run("kspy check", "Checked: --check checked 5 of 5")
+    page.run("kspy check")
 
 
 def diff(page):
@@ -194,23 +192,9 @@ def scripting(page):
     page.shell("kspy print log.jsonl", r"\A(// step [012]\n){3}// step 3\nstep<<<.*, 4\)\n// step 4\n\Z")
 
 
-PAGES = {"../README.md": readme} | {
-    follow.__name__.replace("_", "-") + ".md": follow
-    for follow in (
-        tutorial,
-        crash,
-        hang,
-        nan,
-        race,
-        slow_step,
-        diff,
-        code,
-        replay,
-        command_line,
-        tensors,
-        scripting,
-    )
-}
+PAGES = by_page(
+    readme, tutorial, crash, hang, nan, race, slow_step, diff, code, replay, command_line, tensors, scripting
+)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -8,8 +8,8 @@ import shutil
 
 import pytest
 
-from doc_reader import Reader
-from harness import PREFIX, TESTS, python_modules
+from doc_reader import Reader, by_page
+from harness import LIBRARY, PREFIX, TESTS, python_modules
 from workload_commands import workload
 
 WORKLOADS = TESTS / "gpu/workloads"
@@ -44,6 +44,9 @@ def readme(page):
     page.run("diff", "No difference")
     page.run("--sass", INSTRUCTION)
     page.run("--capture", MATCHES)
+    page.shell("kspy run --sync --check-finite -o both.jsonl python train.py && kspy check both.jsonl")
+    page.shell(f"LD_PRELOAD={LIBRARY} python train.py && flock -s kspy-*.jsonl true")
+    page.shell("kspy diff before.jsonl kspy-*.jsonl", "No difference")
 
 
 def tutorial(page):
@@ -71,7 +74,7 @@ def tutorial(page):
 def crash(page):
     provide(page, "train.py", "docs/use_after_free.py")
     page.run("--locate", r"^kspy: .*fault in launch.*fill<float>.*train.py:13", status=1)
-    page.run("kspy check fault", "illegal memory access", "had been freed", status=1)
+    page.run("kspy check fault", "illegal memory access", "had been freed", as_shown=False, status=1)
 
 
 def nan(page):
@@ -99,7 +102,7 @@ def slow_step(page):
     page.shell("grep -ac aten::addmm run.pftrace")
     provide(page, "train.py", "torch_streams.py", "idle")
     page.run("--check")
-    page.run("kspy check", "advice: host_busy", "advice: host_sync")
+    page.run("kspy check", "advice: host_busy", "advice: host_sync", as_shown=False)
 
 
 def diff(page):
@@ -133,6 +136,8 @@ def code(page):
     page.shell("kspy show log.jsonl clamp_rows --source", "__global__ void clamp_rows")
     page.shell("kspy show log.jsonl clamp_rows --ptx", r"\.entry clamp_rows")
     page.run("debug", r"^\$1 = 103$")
+    prompt = "kspy debug --kernel clamp_rows python cuda_python_nvrtc.py"
+    page.shell(prompt, "int at = blockIdx.x", r"\$1 = 100.5", stdin="print limit\nquit\n")
 
     provide(page, "scale.cu", "docs/scale.cu")
     load = "e.load('ops', ['scale.cu'], build_directory='ext', is_python_module=False)"
@@ -224,23 +229,21 @@ def layouts(page):
     page.query("log.jsonl", ".[0].args | [map(.name), .[0].fields[2].values, .[2].value]", answer)
 
 
-PAGES = {"../README.md": readme} | {
-    follow.__name__.replace("_", "-") + ".md": follow
-    for follow in (
-        tutorial,
-        crash,
-        nan,
-        race,
-        slow_step,
-        diff,
-        code,
-        replay,
-        command_line,
-        tensors,
-        scripting,
-        layouts,
-    )
-}
+PAGES = by_page(
+    readme,
+    tutorial,
+    crash,
+    nan,
+    race,
+    slow_step,
+    diff,
+    code,
+    replay,
+    command_line,
+    tensors,
+    scripting,
+    layouts,
+)
 
 
 @pytest.mark.gpu

@@ -18,6 +18,11 @@ def pattern_of(shown):
     return "".join(re.escape(text) + hole for text, hole in zip(pieces[::2], [*holes, ""], strict=True))
 
 
+def by_page(readme, *others):
+    """Each function follows the page that it is named after."""
+    return {"../README.md": readme} | {each.__name__.replace("_", "-") + ".md": each for each in others}
+
+
 class Rehearsal:
     """Only finds each command, so that a machine with no GPU notices when a page and its test part."""
 
