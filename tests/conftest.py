@@ -83,14 +83,29 @@ def nvrtc(tracer):
     tracer.env["TEST_NVRTC"] = str(found[0])
 
 
-@pytest.fixture
-def pytorch(mock):
-    """The mock driver, for a torch_on_mock script. TEST_PYTORCH names the folder of another release."""
+def pytorch_folder():
+    """TEST_PYTORCH names that of another release."""
     folder = Path(os.environ.get("TEST_PYTORCH", TESTS.parent / ".deps/pytorch"))
     if not (folder / "torch").is_dir():
         pytest.skip("scripts/test.sh has not installed PyTorch")
-    mock.env["PYTHONPATH"] += f":{folder}"
+    return folder
+
+
+@pytest.fixture
+def pytorch(mock):
+    """The mock driver, for a torch_on_mock script."""
+    mock.env["PYTHONPATH"] += f":{pytorch_folder()}"
     return mock
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    """The same, and its runs share one cache. TEST_TRITON names the folder of another release."""
+    folder, tracer = pytorch_folder(), Tracer(tmp_path_factory.mktemp("triton"))
+    tracer.use_libraries("mock")
+    tracer.env["PYTHONPATH"] += f":{os.environ.get('TEST_TRITON', folder)}:{folder}"
+    tracer.env["TRITON_CACHE_DIR"] = tracer.env["TORCHINDUCTOR_CACHE_DIR"] = str(tracer.folder / "cache")
+    return tracer
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import TESTS, Tracer, parse, torch_on_mock
+from harness import TESTS, parse, torch_on_mock
 
 RMS = TESTS / "gpu/workloads/triton_rms.py"
 PROGRAM = f"""
@@ -30,18 +30,11 @@ copy_tile[(1,)](*(TensorDescriptor.from_tensor(each, [4, 32]) for each in (x, y)
 
 
 @pytest.fixture(scope="module")
-def triton(tmp_path_factory):
-    """A tracer that has captured the program."""
-    folder = os.environ.get("TEST_PYTORCH", TESTS.parent / ".deps/pytorch")
-    if not os.path.isdir(f"{folder}/triton"):
-        pytest.skip("scripts/test.sh has not installed PyTorch")
-    tracer = Tracer(tmp_path_factory.mktemp("edits"))
-    tracer.use_libraries("mock")
-    tracer.env["PYTHONPATH"] += f":{folder}"
-    tracer.env["TRITON_CACHE_DIR"] = str(tracer.folder / "cache")
-    tracer.log = tracer.folder / "cap/log.jsonl"
-    tracer.trace(torch_on_mock(PROGRAM), {"output": None, "capture": "cap"}, {"MOCK_MAY_WAIT": "1"})
-    return tracer
+def triton(triton):
+    """It has captured the program."""
+    triton.log = triton.folder / "cap/log.jsonl"
+    triton.trace(torch_on_mock(PROGRAM), {"output": None, "capture": "cap"}, {"MOCK_MAY_WAIT": "1"})
+    return triton
 
 
 def replay(tracer, file, *options, seq=0, status=0):

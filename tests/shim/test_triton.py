@@ -1,12 +1,11 @@
 """The real Triton and Inductor's real launchers, on the mock driver."""
 
-import os
 import shutil
 import sys
 
 import pytest
 
-from harness import PROGRAMS, TESTS, Tracer, of_type, script, torch_on_mock
+from harness import PROGRAMS, TESTS, of_type, script, torch_on_mock
 
 SCRATCH = [("global_scratch", "void*"), ("profile_scratch", "void*")]
 PRELUDE = """
@@ -50,19 +49,6 @@ graph = capture(stream, lambda: scale[(3,)](x, x[2], out, 77, 2, 1.5, True, BLOC
 call("cuGraphLaunch", instantiate(graph), stream)
 """
 )
-
-
-@pytest.fixture(scope="module")
-def triton(tmp_path_factory):
-    """A tracer whose runs share one cache. TEST_TRITON names the folder of another release."""
-    folder = os.environ.get("TEST_PYTORCH", TESTS.parent / ".deps/pytorch")
-    if not os.path.isdir(f"{folder}/torch"):
-        pytest.skip("scripts/test.sh has not installed PyTorch")
-    tracer = Tracer(tmp_path_factory.mktemp("triton"))
-    tracer.use_libraries("mock")
-    tracer.env["PYTHONPATH"] += f":{os.environ.get('TEST_TRITON', folder)}:{folder}"
-    tracer.env["TRITON_CACHE_DIR"] = tracer.env["TORCHINDUCTOR_CACHE_DIR"] = str(tracer.folder / "cache")
-    return tracer
 
 
 def trace(tracer, name, source, block=128, **options):
