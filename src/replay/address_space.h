@@ -11,6 +11,7 @@
 #include <fstream>
 
 #include "base/messages.h"
+#include "base/united.h"
 #include "record/captured.h"
 #include "replay/driver.h"
 
@@ -21,13 +22,11 @@ using record::Captured, record::Operation, record::Result, record::Step;
 // The fewest ranges of whole blocks that cover some ranges.
 struct Cover : std::vector<ByteRange> {
   Cover(std::vector<ByteRange> ranges, std::uint64_t block) {
-    std::ranges::sort(ranges, {}, &ByteRange::address);
-    for (const ByteRange& range : ranges) {
+    for (ByteRange& range : ranges) {
       const std::uint64_t first = range.address / block * block;
-      const std::uint64_t last = (range.end() + block - 1) / block * block;
-      if (empty() || back().end() < first) push_back({first, 0});
-      back().size = std::max(back().end(), last) - back().address;
+      range = {first, (range.end() + block - 1) / block * block - first};
     }
+    vector::operator=(united(std::move(ranges), Neighbours::kJoin));
   }
 
   bool contains(const ByteRange& range) const {

@@ -231,7 +231,7 @@ class CaptureWriter {
   void add_pieces(ByteRange range, const MemoryMirror& source, std::vector<record::Piece>& pieces) {
     ByteRange zeros{range.address, 0};
     source.read(range, [&](wire::Bytes bytes) {
-      if (std::ranges::all_of(bytes, [](std::byte byte) { return byte == std::byte{0}; })) {
+      if (MemoryMirror::is_zeros(bytes)) {
         zeros.size += bytes.size();
         return;
       }

@@ -65,6 +65,11 @@ class MemoryMirror {
     }
   }
 
+  // Of a piece from read(). Most of a pool has no pages, and looking at each of its bytes would take minutes.
+  static bool is_zeros(wire::Bytes piece) {
+    return piece.data() == kZeros.data() || std::memcmp(piece.data(), kZeros.data(), piece.size()) == 0;
+  }
+
   std::string hash_of(ByteRange range) const {
     log::ContentHasher hasher;
     read(range, [&](wire::Bytes piece) { hasher.add(piece); });

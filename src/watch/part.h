@@ -60,6 +60,8 @@ class Part {
   virtual void after(WatchedCall& /*call*/) {}
   // Comes between those two, each time that `wants_part` was set. The wait may have failed.
   virtual void between_parts(WatchedCall& /*call*/) {}
+  // After a fault, leaves only those of the call's launches that may have been running.
+  virtual void narrow(std::span<Launch>& /*suspects*/) {}
   // Either of these can take the place of after(), and miss() that of before() too.
   virtual void miss(WatchedCall& /*call*/, const std::string& /*reason*/) {}
   virtual void on_refusal(const WatchedCall& /*call*/) {}

@@ -36,16 +36,6 @@ bool has_plain_operands(const Gemm& gemm) {
 
 }  // namespace
 
-std::vector<ByteRange> united(std::vector<ByteRange> ranges) {
-  std::ranges::sort(ranges);
-  std::vector<ByteRange> all;
-  for (const ByteRange& range : ranges) {
-    if (all.empty() || all.back().end() <= range.address) all.push_back(range);
-    all.back().size = std::max(all.back().end(), range.end()) - all.back().address;
-  }
-  return all;
-}
-
 Reach::~Reach() {
   for (const ByteRange& region : regions()) mirror_.remove_region(region, kReachId);
 }
@@ -157,7 +147,8 @@ void Reach::add_pointers_in(const std::vector<ByteRange>& ranges) {
   for (const ByteRange& range : ranges) {
     std::uint64_t address = range.address;
     mirror_.read(range, [&](wire::Bytes bytes) {
-      for (std::uint64_t at = -address % kWord; at + kWord <= bytes.size(); at += kWord) {
+      const std::uint64_t size = MemoryMirror::is_zeros(bytes) ? 0 : bytes.size();
+      for (std::uint64_t at = -address % kWord; at + kWord <= size; at += kWord) {
         const Buffer* buffer = buffers_.find(decode::load<std::uint64_t>(&bytes[at]));
         if (buffer != nullptr && !buffer->is_freed) found.emplace(buffer->id, buffer);
       }

@@ -3,13 +3,11 @@
 
 #include <set>
 
+#include "base/united.h"
 #include "watch/memory_mirror.h"
 #include "watch/part.h"
 
 namespace kspy::watch {
-
-// In order. Ranges that overlap become one.
-std::vector<ByteRange> united(std::vector<ByteRange> ranges);
 
 // What one pointer leads to.
 struct Lead {

@@ -19,19 +19,6 @@ void append(std::vector<ByteRange>& all, const std::vector<ByteRange>& more) {
   all.insert(all.end(), more.begin(), more.end());
 }
 
-// The parts of `ranges` that lie in `within`, which is united().
-std::vector<ByteRange> cut_down(const std::vector<ByteRange>& ranges, const std::vector<ByteRange>& within) {
-  std::vector<ByteRange> parts;
-  for (const ByteRange& range : ranges) {
-    for (auto each = std::ranges::upper_bound(within, range.address, {}, &ByteRange::end);
-         each != within.end() && each->address < range.end(); ++each) {
-      const std::uint64_t begin = std::max(range.address, each->address);
-      parts.push_back({begin, std::min(range.end(), each->end()) - begin});
-    }
-  }
-  return parts;
-}
-
 // Has a call stand for one of its graph's kernels, for as long as it lives.
 class OneKernel {
  public:
@@ -57,8 +44,10 @@ class SmallCapture final : public Part {
   explicit SmallCapture(TraceState& trace) : trace_(trace), capture_(std::in_place, trace, mirror_) {}
 
   void before(WatchedCall& call) override try {
-    if (!capture_ || call.launches.empty()) return;
     is_split_ = false;
+    first_suspect_ = 0;
+    end_of_suspects_ = SIZE_MAX;
+    if (!capture_ || call.launches.empty()) return;
     if (call.graph == nullptr) return begin_step(call, nullptr);
     std::string_view why = why_not_split(call, trace_.options);
     // CUDA would have this replay wait for the last, and its parts would not.
@@ -80,6 +69,10 @@ class SmallCapture final : public Part {
       is_split_ = false;
       return take_whole_graph(call, "it has an event or the like, or the driver refused its parts");
     }
+    // A part without a selected launch comes before one that is such a launch.
+    const std::size_t end = parts_.front() ? *parts_.front() + 1 : parts_.at(1).value_or(0);
+    if (status == 0) first_suspect_ = end;
+    if (wire::is_fault(status)) end_of_suspects_ = end;
     if (const std::optional<std::size_t> ended = parts_.front()) {
       const OneKernel kernel(call, *ended);
       if (status == 0) end_step(call);
@@ -98,6 +91,11 @@ class SmallCapture final : public Part {
     call.wants_part = true;
   } catch (const CannotRead& error) {
     give_up(call, error.what());
+  }
+
+  void narrow(std::span<Launch>& suspects) override {
+    const std::size_t end = std::min(end_of_suspects_, suspects.size());
+    if (is_split_ && first_suspect_ < end) suspects = suspects.subspan(first_suspect_, end - first_suspect_);
   }
 
   void after(WatchedCall& call) override try {
@@ -238,7 +236,16 @@ class SmallCapture final : public Part {
     std::vector<ByteRange> saved = cut_down(runs, reach_->regions());
     std::vector<ByteRange> regions = saved;
     std::set<std::string> lacking;
+    const std::string& label = call.launches.front().kernel->name.label;
     for (const Lead& lead : widened_leads(total_size(runs))) {
+      constexpr std::uint64_t kLikelyPool = std::uint64_t{1} << 30;
+      if (lead.tensor_bytes == 0 && !lead.buffer.is_tensor && lead.span.size > kLikelyPool) {
+        collect::say_once(
+            "whole_pool",
+            fmt::format(
+                "the capture has all of an allocation of {} MB, because nothing says how much of it {} uses",
+                lead.span.size / 1'000'000, label));
+      }
       append(saved, lead.used);
       regions.push_back(lead.span);
       if (lead.used != std::vector{lead.buffer.range()}) {
@@ -248,7 +255,6 @@ class SmallCapture final : public Part {
       }
     }
     for (const Lead& lead : reach_->unreadable()) {
-      const std::string& label = call.launches.front().kernel->name.label;
       if (!lead.is_stored) capture_->add_obstacle(label + " points to memory that its GPU cannot read");
       lacking.insert("memory that its GPU cannot read");
     }
@@ -292,7 +298,8 @@ class SmallCapture final : public Part {
 
   // Of the graph replay that is under way.
   bool is_split_ = false;
-  GraphParts parts_;  // From the one that is running on.
+  GraphParts parts_;                                            // From the one that is running on.
+  std::size_t first_suspect_ = 0, end_of_suspects_ = SIZE_MAX;  // Among its launches, should it fault.
 
   std::optional<std::uint64_t> last_stream_;
   bool has_several_streams_ = false;

@@ -227,6 +227,8 @@ class Watcher final : public collect::Observer {
   // one.
   std::uint64_t unwatched_until(const WatchedCall& call) const {
     if (!options_.has_small_capture() || call.launches.empty()) return 0;
+    // The other options go on describing launches that are not selected.
+    if (trace_.filter.is_over() && options_.checks().empty() && !options_.memory) return wire::kForGood;
     const std::uint64_t launches = std::min<std::uint64_t>(trace_.filter.launches_until_next(), UINT32_MAX);
     return call.event.position + (1 + launches) * wire::kCellBytes;
   }
@@ -279,11 +281,15 @@ class Watcher final : public collect::Observer {
       note_fault(call.launches.front(), status);
     } else if (is_fault(status)) {
       // The wait reports the fault, or under CUDA_LAUNCH_BLOCKING the call itself.
-      for (Launch& launch : call.launches) {
-        launch.observe().fault = launch.is_in_graph() ? "graph" : "kernel";
+      std::span<Launch> suspects = call.launches;
+      if (call.event.moment == Moment::kReadyAfter) tell(&Part::narrow, suspects);
+      // A selected launch is a part by itself.
+      const bool is_alone = suspects.size() == 1 && suspects.front().is_selected && call.launches.size() > 1;
+      for (Launch& launch : suspects) {
+        launch.observe().fault = launch.is_in_graph() && !is_alone ? "graph" : "kernel";
         launch.observe().fault_status = static_cast<std::uint16_t>(status);
       }
-      note_fault(call.launches.front(), status, call.launches);
+      note_fault(suspects.front(), status, suspects);
       tell(&Part::miss, call, fault_);
     } else if (call.event.moment == Moment::kReadyAfter) {
       miss(call, describe_failure(status));

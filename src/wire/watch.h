@@ -89,6 +89,9 @@ struct PartNode {
 
 constexpr std::uint32_t kNoScanJob = ~0U;
 
+// As Order::unwatched_until, it also says that no later launch needs its stack, its operator or its tensors.
+constexpr std::uint64_t kForGood = UINT64_MAX;
+
 struct Order {
   Action action = Action::kProceed;
   std::uint64_t address = 0;

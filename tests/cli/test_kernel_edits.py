@@ -91,6 +91,22 @@ def test_a_write_to_an_input_counts(driver):
     assert "arg0 float32[8], which the captured launch left alone: 1 of 8 differ" in run.stdout
 
 
+@pytest.mark.parametrize("options", [{}, {"count": 1}])
+@pytest.mark.parametrize(
+    ("flaw", "place"), [("overruns", "8 bytes past the end"), ("underruns", "4 bytes before the start")]
+)
+def test_a_write_beside_a_buffer_counts(driver, flaw, place, options):
+    capture(driver, options=options)
+    (trial,) = trials(driver, "--with", cubin(driver, source(flaw)), "--rtol", "1e-4", status=1)
+    assert f"it writes {place} of the buffer of arg1" in trial["notes"][-1]
+
+
+def test_a_write_beside_a_buffer_that_the_captured_kernel_makes_too(driver):
+    capture(driver, text=source("overruns"))
+    trials(driver, "--with", "original.cubin")
+    trials(driver, "--with", cubin(driver, source()))
+
+
 def test_the_index_is_the_tensors(mock):
     capture(mock)
     rewrite(mock, with_tensors(["float32"], ["float32", [4, 2], [1, 4]]))
@@ -138,6 +154,8 @@ def test_a_kernel_that_varies_by_itself_is_not_blamed(mock):
     assert "does not repeat its own results" in replay(mock, *options, status=3).stdout
     trials(mock, *options, "--rtol", "1e-4")
     trials(mock, "--with", cubin(mock, source("wrong")), status=1)
+    rewrite(mock, lambda record: record["type"] == "step" and record.update(not_held=["a table"]))
+    assert "what the capture lacks: a table" in replay(mock, "--with", cubin(mock, source()), status=3).stdout
 
 
 def test_each_launch_gets_its_captured_inputs(driver):

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from capturing import capture, program, replay
-from harness import of_type, torch_on_mock
+from harness import errors_in, of_type, torch_on_mock
 
 MB = 1_000_000
 OTHER = "other = upload(os.urandom(8 << 20))\n"
@@ -184,6 +184,12 @@ def test_a_graph_that_cannot_be_split_is_captured_whole(mock, change, options, c
     assert seqs_of_steps(run) == [[0, None, 1, 2, None, 3]] and "4 launches" in replay(mock).stdout
 
 
+def test_the_parts_cannot_break_a_graph_capture_in_another_thread(mock):
+    source = GRAPH + REPLAYS + 'print(c_int.in_dll(library, "mock_unrelaxed_destroys").value)'
+    run = capture(mock, source, {"kernel": "add_rows"})
+    assert seqs_of_steps(run) == [[2], [6]] and run.stdout.endswith("\n0\n")
+
+
 def test_a_graph_runs_to_its_end_when_the_capture_is_cut_within_it(mock):
     run = capture(mock, GRAPH + REPLAYS, {"seq": "0:3", "max-capture": "1MB"})
     assert run.stdout == mock.untraced(program(GRAPH + REPLAYS)).stdout and "--max-capture" in run.stderr
@@ -264,6 +270,28 @@ def test_a_layer(pytorch):
     assert seqs_of_steps(run) == [[1], [6]]
 
 
+@pytest.mark.parametrize(("options", "observed"), [({}, False), ({"check": True}, True)])
+def test_operators_are_not_observed_once_the_selection_is_over(pytorch, options, observed):
+    source = """
+        has_observers = ctypes.CDLL(torch.__path__[0] + "/lib/libtorch_cpu.so")._ZN2at18hasGlobalCallbacksEv
+        has_observers.restype = ctypes.c_bool
+        x = on_gpu(torch.rand(2, 4))
+        for _ in range(3):
+            torch.ops.ours.scale_(x, 8)
+            print(has_observers())
+        """
+    run = capture_views(pytorch, source, SCALE | {"count": 2} | options)
+    assert run.stdout.split() == ["True", str(observed), str(observed)]
+    assert [(each["op"], each["args"][0]["tensor"]["shape"]) for each in run.launches] == [
+        ("ours::scale_", [2, 4])
+    ] * 2
+
+
+def test_a_whole_pool_is_named(mock):
+    run = capture(mock, "launch(scale, upload(floats(1), allocate(1100 << 20)), 1)", SCALE)
+    assert "all of an allocation of 1153 MB" in run.stderr and len(memory_of(mock)) < 70_000
+
+
 def test_a_fusion_in_the_pool_of_jax(mock):
     source = """
         from mock_xla import *
@@ -301,3 +329,15 @@ def test_a_fault_in_a_graph_reaches_the_program_as_usual(driver, tag, faults):
     run = capture(driver, source, {"seq": "1:2"})
     assert run.stdout == "0\n700\n" and [step.get("fault") for step in of_type(run.records, "step")] == faults
     assert "capture ends here" in run.stderr
+
+
+@pytest.mark.parametrize(("tag", "suspects"), [(1, [0]), (3, [2]), (5, [3, 4])])
+def test_a_fault_in_a_graph_is_charged_to_its_part(driver, tag, suspects):
+    source = f"""
+        from steps import chain, order, stream
+        order.value = {tag}
+        library.cuGraphLaunch(instantiate(chain(1, 2, 3, 4, 5)[0]), stream)
+        """
+    run = capture(driver, source, {"seq": "1:3"})
+    assert [each["seq"] for each in of_type(run.records, "unended")] == suspects, run.stderr
+    assert tag != 3 or errors_in(run.records)[0]["seq"] == 2

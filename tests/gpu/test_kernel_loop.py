@@ -65,7 +65,8 @@ LIBRARIES = {
 
 def capture(tracer, command, options):
     tracer.log = tracer.folder / "cap/log.jsonl"
-    return tracer.trace(command, {"output": None, "capture": "cap", "count": 1} | options, status=None)
+    run = tracer.trace(command, {"output": None, "capture": "cap", "count": 1} | options, status=None)
+    print(run.stderr[-3000:], *(str(each)[:3000] for each in run.launches), sep="\n")
 
 
 def expect(tracer, status, *command):

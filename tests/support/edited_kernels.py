@@ -18,6 +18,8 @@ FLAWS = {
     "wrong": "out[at] += at == 1 ? 0.25f : at == 2 ? 0.5f : 0;",
     "nan": "if (at == 3) out[at] = NAN;",
     "writes_input": "if (at == 0) in[0] = 7;",
+    "overruns": "if (at == 0) out[count + 1] = 0;",
+    "underruns": "if (at == 0) out[-1] = 0;",
     "faults": "*reinterpret_cast<volatile float*>(8) = 0;",
     "needs_shared": "extern __shared__ volatile float room[]; room[10000] = 1;",
     "varies": "out[at] *= 1 + 1e-6f * (clock64() / 32 % 7);",

@@ -188,7 +188,7 @@ void Locator::on_watched_fault(std::uint16_t status, wire::Api api, std::span<co
   read_marks();
   std::vector<Sighting> sightings = streams_.sightings();
   if (!trace_.options.locate && !suspects.empty()) {
-    const bool is_replay = suspects.front().is_in_graph();
+    const bool is_replay = suspects.front().observation->fault == "graph";
     for (const Launch& launch : suspects.first(std::min(suspects.size(), kMaxSuspects))) {
       sightings.push_back({launch, is_replay ? record::Unended::kInGraph : record::Unended::kRunning,
                            is_replay ? "a graph can only be waited for whole" : "", present_us()});

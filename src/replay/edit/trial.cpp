@@ -3,6 +3,7 @@
 #include "binary/mapped_file.h"
 #include "record/writer.h"
 #include "replay/differences.h"
+#include "replay/edit/margins.h"
 #include "replay/edit/variant.h"
 #include "replay/expected.h"
 #include "replay/player.h"
@@ -107,7 +108,7 @@ class Bench {
   }
 
   // After a fault, the GPU cannot go on.
-  void run(const Step& step) {
+  void run(const Step& step, const AddressSpace& space) {
     if (!step.fault.empty()) {
       save_inputs();
       if (result_of(variant_.launch))
@@ -118,11 +119,13 @@ class Bench {
     const Expected expected(machine_, footprint_, step, launch_);
     if (!expected.note.empty()) trial_.notes.push_back(expected.note);
     save_inputs();
+    const Margins margins(footprint_, space);
     const std::optional<Differences> differences = differences_with_enough_shared(expected.images);
     if (!differences) return;
     trial_.tensors = *differences;
-    judge(*differences, expected.images);
+    judge(*differences, expected.images, step);
     time();
+    look_for_overruns(margins);
     Machine::restore(before_);
     if (expected.has_cleared) change_memory(machine_, footprint_, footprint_.before, expected.images);
   }
@@ -194,7 +197,7 @@ class Bench {
   }
 
   // A difference is not the change's doing if the captured kernel shows it too.
-  void judge(const Differences& differences, const Images& expected) {
+  void judge(const Differences& differences, const Images& expected, const Step& step) {
     if (differences.match()) {
       trial_.verdict = differences.has_result() ? Trial::kMatches : Trial::kUnknown;
       if (!differences.has_result())
@@ -217,9 +220,22 @@ class Bench {
             "the captured kernel does not repeat its own results{}, as with atomics. Give {} --rtol or "
             "--atol",
             options_.tolerance ? " that closely" : "", options_.tolerance ? "a larger" : "it room with");
+        if (!step.not_held.empty())
+          trial_.message +=
+              fmt::format(". Or it uses what the capture lacks: {}", fmt::join(step.not_held, "; "));
       }
     }
     trial_.verdict = trial_.message.empty() ? Trial::kDiffers : Trial::kUnknown;
+  }
+
+  void look_for_overruns(const Margins& margins) {
+    const Images changed = margins.after([&] { time_once(true); });
+    if (margins.are_untouched(changed)) return;
+    for (const std::string& overrun : margins.overruns(changed, margins.after([&] { time_once(false); }))) {
+      trial_.notes.push_back(overrun);
+      trial_.verdict = Trial::kDiffers;
+      trial_.message.clear();
+    }
   }
 
   double time_once(bool is_changed) {
@@ -389,7 +405,7 @@ int try_changes(const ReplayOptions& options) {
         capture, logged, step, launch, [&](const ByteRange& range) { return machine.read(range); },
         options.dtypes);
     Trial trial{*launch.seq, label_of(capture, launch)};
-    Bench(options, machine, before, footprint, launch, std::move(variant), trial).run(step);
+    Bench(options, machine, before, footprint, launch, std::move(variant), trial).run(step, space);
     report.add(trial, footprint);
     Progress::advance(1);
     --left;

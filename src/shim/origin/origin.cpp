@@ -3,6 +3,7 @@
 
 #include "shim/origin/dispatch.h"
 #include "shim/state/driver.h"
+#include "wire/watch.h"
 
 namespace kspy::shim {
 namespace {
@@ -51,17 +52,21 @@ void send_origin_event(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occas
   if (ring.collector().records_operators) send_xla_scope(ring, origin.ranges);
 }
 
+bool is_selection_over(wire::RingWriter& ring) { return ring.unwatched_until() == wire::kForGood; }
+
+std::uint64_t send_wanted_stack(wire::RingWriter& ring, const ThreadOrigin& origin) {
+  if (is_selection_over(ring)) return wire::kNoStack;
+  if (ring.collector().records_stacks) return send_stack(ring, origin.runs_backward);
+  // XLA knows only the call that compiled its module.
+  const bool is_wanted = ring.collector().records_python_stacks ||
+                         (ring.collector().records_tensors && is_in_xla(origin.ranges));
+  return is_wanted ? send_stack(ring, true) : wire::kNoStack;
+}
+
 void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion) {
   const KeepErrno keep_errno;
   update_started_ranges(origin);
-  std::uint64_t stack = wire::kNoStack;
-  if (ring.collector().records_stacks) {
-    stack = send_stack(ring, origin.runs_backward);
-  } else if (ring.collector().records_python_stacks ||
-             (ring.collector().records_tensors && is_in_xla(origin.ranges))) {
-    // XLA knows only the call that compiled its module.
-    stack = send_stack(ring, true);
-  }
+  const std::uint64_t stack = send_wanted_stack(ring, origin);
   if (!origin.has_changed && stack == origin.stack && origin.connection == connection_number()) return;
   origin.has_changed = false;
   origin.stack = stack;
@@ -86,7 +91,7 @@ void send_origin(wire::RingWriter& ring) {
   ThreadOrigin& origin = thread_origin();
   send_if_changed(ring, origin,
                   origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch);
-  if (ring.collector().records_tensors) origin.tensors.send_scope(ring);
+  if (ring.collector().records_tensors && !is_selection_over(ring)) origin.tensors.send_scope(ring);
   if (origin.operators.empty()) return;
   // An operator's events take more of the ring than the launch's own prefetch covers.
   constexpr std::size_t kOperatorBytes = 1536;

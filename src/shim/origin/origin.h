@@ -83,6 +83,8 @@ void update_started_ranges(ThreadOrigin& origin);
 // Says what kspy cannot do with the program's PyTorch, and starts --ops. PyTorch can be imported at any time,
 // so call this whenever the program has something new to show. It acts once, when PyTorch has been loaded.
 [[gnu::cold]] void look_for_pytorch(const wire::RingWriter& ring);
+// Calls that have begun still report their end.
+void stop_observing_operators();
 
 // Sends the thread's stack if it is new, and returns its key. It is Python's if the thread has frames there,
 // and otherwise the native one, unless `python_only`.

@@ -28,6 +28,7 @@ struct Observer {
 };
 
 bool has_shapes = false;
+std::atomic<std::uint64_t> observer_handle = 0;  // PyTorch counts them from 1.
 
 // A NUL follows the name.
 void begin_call(Words call, std::string_view name) {
@@ -73,7 +74,7 @@ void observe_operators(const wire::RingWriter& ring, const LoadedObject& library
   if (ring.collector().records_tensors && !(has_shapes && torch.find_values()))
     report_notice("tensors", binary::kNoTensors);
   if (torch.has_values) look_for_python();
-  first_definition<std::uint64_t(Observer)>(torch_symbol::kAddGlobalCallback)(
+  observer_handle = first_definition<std::uint64_t(Observer)>(torch_symbol::kAddGlobalCallback)(
       {.on_start = on_start,
        .on_end = on_end,
        .needs_inputs = has_shapes,
@@ -105,6 +106,13 @@ std::optional<binary::PyTorchRelease> release_of(const LoadedObject& library) {
 }
 
 }  // namespace
+
+void stop_observing_operators() {
+  const std::uint64_t handle = observer_handle.exchange(0);
+  if (handle == 0) return;
+  const KeepErrno keep_errno;
+  if (auto* disable = first_definition<void(std::uint64_t)>("_ZN2at15disableCallbackEm")) disable(handle);
+}
 
 void look_for_pytorch(const wire::RingWriter& ring) {
   static std::atomic<bool> has_found;

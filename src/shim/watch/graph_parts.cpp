@@ -77,7 +77,9 @@ CUresult add_transfer(CUgraph graph, CUgraphNode& last, const wire::Transfer& tr
 
 // CUDA frees a graph that is still running once it has ended.
 GraphParts::~GraphParts() {
+  if (parts_.empty()) return;
   const KeepErrno keep_errno;
+  const RelaxedCaptureMode relaxed;  // Or this would break another thread's graph capture.
   for (CUgraphExec part : parts_) {
     if (part != nullptr) driver().destroy_executable(part);
   }

@@ -222,6 +222,7 @@ class Watch {
     const std::uint64_t place = is_launch && graph_ == nullptr && turn_.is_held() ? place_of_launch() : 0;
     if (place != 0 && cell_of_place(place) == place) return wire::Action::kProceed;
     const wire::Action action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
+    if (ring_.unwatched_until() == wire::kForGood) stop_observing_operators();
     if (action == wire::Action::kNeverAsk && is_launch) *is_never_watched = true;
     if (action == wire::Action::kNeverAskHere && place != 0) cell_of_place(place) = place;
     return action;

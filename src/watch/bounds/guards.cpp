@@ -1,5 +1,6 @@
 #include "watch/bounds/guards.h"
 
+#include "base/united.h"
 #include "watch/finite/plan.h"
 #include "watch/launch_data.h"
 #include "watch/part.h"
@@ -205,20 +206,6 @@ class GuardPlanner {
     }
   }
 
-  // The own memory in order, with those ranges joined that meet.
-  std::vector<ByteRange> own_blocks() {
-    std::ranges::sort(own_);
-    std::vector<ByteRange> blocks;
-    for (const ByteRange& range : own_) {
-      if (blocks.empty() || range.address > blocks.back().end()) {
-        blocks.push_back(range);
-      } else if (range.end() > blocks.back().end()) {
-        blocks.back() = between(blocks.back().address, range.end());
-      }
-    }
-    return blocks;
-  }
-
   void add_guards(std::uint64_t budget) {
     std::vector<Anchor>& anchors = guards_.anchors;
     std::ranges::stable_sort(anchors, {}, &Anchor::own);
@@ -233,7 +220,7 @@ class GuardPlanner {
     const std::uint64_t behind =
         std::clamp(budget / anchors.size() * kBehindPerBefore / (kBehindPerBefore + 1),
                    wire::kAllocationGrain, kLongestGuard);
-    const std::vector<ByteRange> blocks = own_blocks();
+    const std::vector<ByteRange> blocks = united(own_, Neighbours::kJoin);
     auto anchor = anchors.begin();
     std::uint64_t covered = 0;
     for (auto block = blocks.begin(); block != blocks.end() && anchor != anchors.end(); ++block) {

@@ -37,6 +37,8 @@ void scaled(const KernelNodeParams& launch) {
   if (has(launch, "flaw_wrong")) out[1] += 0.25F, out[2] += 0.5F;
   if (has(launch, "flaw_nan")) out[3] = NAN;
   if (has(launch, "flaw_writes_input")) in[0] = 7;
+  if (has(launch, "flaw_overruns")) out[count + 1] = 0;
+  if (has(launch, "flaw_underruns")) out[-1] = 0;
   if (has(launch, "flaw_slow")) kernel_slowness = 2;
 }
 

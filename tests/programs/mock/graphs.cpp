@@ -1,5 +1,6 @@
 // Graphs can be built, read back and instantiated. Most updates only have to succeed.
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -215,7 +216,15 @@ Result cuGraphInstantiateWithParams(Graph** executable, const Graph* graph) {
 Result cuGraphInstantiate_v2(Graph** executable, const Graph* graph) {
   return cuGraphInstantiateWithFlags(executable, graph);
 }
-Result cuGraphExecDestroy(Graph* executable) { return cuGraphDestroy(executable); }
+// Unless the thread's mode is relaxed, this call breaks a graph capture in any other thread.
+std::atomic<int> mock_unrelaxed_destroys = 0;
+static thread_local int capture_mode = 0;
+Result cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+Result cuGraphExecDestroy(Graph* executable) {
+  constexpr int kRelaxed = 2;
+  if (capture_mode != kRelaxed) ++mock_unrelaxed_destroys;
+  return cuGraphDestroy(executable);
+}
 
 Result cuGraphExecUpdate_v2(const Graph* executable, const Graph* graph) {
   constexpr Result kUpdateFailure = 910;
