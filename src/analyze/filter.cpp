@@ -56,7 +56,7 @@ binary::KernelName name_of_kernel(const record::Launch& launch) {
   return kernel;
 }
 
-std::string closest_or(const record::SeenNames& names, std::string_view query, std::string_view if_none) {
+std::string closest_or(const SeenNames& names, std::string_view query, std::string_view if_none) {
   return names.empty() ? std::string(if_none) : "Closest in the log: " + names.closest_to(query);
 }
 
@@ -199,7 +199,7 @@ void LogFilter::explain_names() const {
         say("no launch matches {} '{}'. {}", option, query.text(), hint(query));
     }
   };
-  const auto among = [](const record::SeenNames& names, std::string_view if_none) {
+  const auto among = [](const SeenNames& names, std::string_view if_none) {
     return [&names, if_none](const auto& query) { return closest_or(names, query.text(), if_none); };
   };
   const auto own_hint = [&](const auto& query) { return hint_for(query); };

@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "base/suggestions.h"
 #include "record/queries.h"
 #include "record/reader.h"
 
@@ -72,8 +73,8 @@ class LogFilter {
 
   std::set<std::uint32_t> ranks_;
   Bounds seqs_, buffer_ids_;
-  record::SeenNames labels_, ranges_, layers_, tensors_;
-  std::map<std::string, record::SeenNames, std::less<>> labels_by_op_;
+  SeenNames labels_, ranges_, layers_, tensors_;
+  std::map<std::string, SeenNames, std::less<>> labels_by_op_;
   std::map<const record::TensorQuery*, std::string> tied_hints_;
 };
 

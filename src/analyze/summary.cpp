@@ -5,6 +5,7 @@
 
 #include "analyze/launch_text.h"
 #include "analyze/logs.h"
+#include "base/wrap.h"
 #include "check/report.h"
 #include "record/writer.h"
 
@@ -374,18 +375,6 @@ std::vector<std::string> table_lines(const Tally& tally, std::size_t room, std::
     lines[row] = is_by_layer ? with_layer(cells, lines[row], room) : with_name(cells, lines[row], room);
   }
   return lines;
-}
-
-// Breaks lines at spaces, where it can.
-std::string wrapped(std::string_view note, std::size_t room) {
-  std::string lines;
-  while (note.size() > room) {
-    const std::size_t space = std::min(note.rfind(' ', room), note.find(' ', room));
-    if (space == std::string_view::npos) break;
-    lines.append(note.substr(0, space)).push_back('\n');
-    note.remove_prefix(space + 1);
-  }
-  return lines.append(note) + '\n';
 }
 
 void print_table(const Tally& tally) {

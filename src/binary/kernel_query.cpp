@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/parallel.h"
+#include "base/suggestions.h"
 
 namespace kspy::binary {
 namespace {
@@ -284,13 +285,22 @@ std::vector<std::size_t> KernelQuery::best_of(std::span<const KernelName> kernel
   return indices;
 }
 
+std::string KernelQuery::hint_among(std::span<const KernelName> kernels) const {
+  SeenNames names;
+  // A large library has more labels than are kept, and far fewer names.
+  for (const KernelName& kernel : kernels) names.add(text_.starts_with("_Z") ? kernel.mangled : kernel.name);
+  for (const KernelName& kernel : kernels) names.add(kernel.label);
+  return names.empty() ? "It has none" : "Closest: " + names.closest_to(text_);
+}
+
 std::string KernelQuery::choose(std::span<const std::string_view> symbols, std::string_view place) const {
   const std::set<std::string_view> distinct(symbols.begin(), symbols.end());
   const std::vector<KernelName> kernels(distinct.begin(), distinct.end());
   const std::vector<std::size_t> best = best_of(kernels);
   if (best.size() == 1) return kernels[best[0]].mangled;
   const std::string where = " of " + std::string(place);
-  if (best.empty()) throw std::runtime_error("no kernel" + where + " matches '" + text_ + "'");
+  if (best.empty())
+    throw std::runtime_error("no kernel" + where + " matches '" + text_ + "'. " + hint_among(kernels));
   std::vector<std::string> lines;
   for (const std::size_t index : best) {
     const KernelName& kernel = kernels[index];

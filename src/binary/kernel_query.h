@@ -60,6 +60,9 @@ class KernelQuery {
   // The indices of those that fit best: an exact match wins.
   std::vector<std::size_t> best_of(std::span<const KernelName> kernels) const;
 
+  // For a query that matches none of them: "Closest: 'axpy', 'axpy<f32>'".
+  std::string hint_among(std::span<const KernelName> kernels) const;
+
   // The one symbol that is meant. Throws Ambiguity, or std::runtime_error if none fits. Both name `place`.
   std::string choose(std::span<const std::string_view> symbols, std::string_view place) const;
 

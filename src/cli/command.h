@@ -36,18 +36,13 @@ CLI::Option* add_argument(CLI::App* parser, const std::string& name, Value& valu
   return parser->add_option(name, value, help)->required()->type_name("");
 }
 
-// `choices` is such as "bash|zsh".
-inline void limit_to(CLI::Option* option, const std::string& choices) {
-  option->check(CLI::IsMember(CLI::detail::split(choices, '|')).description(""))->type_name(choices);
-}
-
 // Each can also be given as a variable: --max-size as KSPY_MAX_SIZE.
 void add_trace_options(CLI::App& parser, collect::TraceOptions& options);
 // The few of them that `kspy debug` has.
 void add_debug_selection(CLI::App& parser, collect::TraceOptions& options);
 
 // For an error that may quote the traced program's command.
-std::string without_secrets(const std::exception& error);
+std::string without_secrets(std::string_view text);
 
 Command add_run(CLI::App& app);
 Command add_collect(CLI::App& app);

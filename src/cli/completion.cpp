@@ -2,7 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "base/messages.h"
-#include "cli/command.h"
+#include "cli/option_group.h"
 #include "cli/outline.h"
 
 namespace kspy::cli {
@@ -209,7 +209,7 @@ Command add_completion(CLI::App& app) {
   auto shell = std::make_shared<std::string>();
   CLI::App* parser = app.add_subcommand("completion", "Print the script that completes kspy's command line");
   limit_to(add_argument(parser, "SHELL", *shell, "The shell that is to read it"), "bash|zsh");
-  parser->footer("Example:\n  source <(kspy completion bash)");
+  parser->footer("Examples:\n  source <(kspy completion bash)\n  kspy completion zsh > ~/.zfunc/_kspy");
   return plain_command(
       parser, [shell, &app] { write_out(*shell == "bash" ? bash_completion(app) : zsh_completion(app)); });
 }

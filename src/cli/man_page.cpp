@@ -98,26 +98,13 @@ std::string spelling(const Option& option) {
 }
 
 std::string usage(const CLI::App* command) {
-  std::string required;
-  std::string positionals;
-  for (const Option& option : options_of(*command)) {
-    const std::string word = spelling(option) + (option.is_positional() && option.repeats ? "..." : "");
-    if (option.is_positional()) {
-      positionals += option.is_required ? " " + word : " [" + word + "]";
-    } else if (option.is_required) {
-      required += " " + word;
-    }
-  }
-  return fmt::format("\\fBkspy {}\\fR [\\fIOPTIONS\\fR]{}{}\n", command->get_name(), required, positionals);
+  return fmt::format("\\fBkspy {}\\fR [\\fIOPTIONS\\fR]{}\n", command->get_name(),
+                     arguments_of(*command, spelling));
 }
 
 std::string option_list(const CLI::App* command) {
-  std::vector<std::string> groups = {""};
-  for (const Option& option : options_of(*command)) {
-    if (std::ranges::count(groups, option.group) == 0) groups.push_back(option.group);
-  }
   std::string list;
-  for (const std::string& group : groups) {
+  for (const std::string& group : groups_of(*command)) {
     if (!group.empty()) list += ".PP\n" + literal(group) + ":\n";
     for (const Option& option : options_of(*command)) {
       if (option.group != group || std::ranges::count(option.names, "--help") > 0) continue;

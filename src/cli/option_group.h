@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "base/messages.h"
+#include "base/suggestions.h"
 #include "cli/command.h"
 #include "decode/compare.h"
 #include "wire/settings.h"
@@ -24,14 +25,43 @@ inline std::uint64_t whole_number(const std::string& text, std::uint64_t least,
 }
 
 inline std::uint64_t byte_size(const std::string& text) {
-  const std::string complaint = "'" + text + "' is not a size such as 500MB or 2GiB";
+  const std::string complaint = "'" + text + "' is not a size from 1kB up, such as 500MB or 2GiB";
   std::string bytes = text;
   try {
     if (!text.starts_with('-') && CLI::AsSizeValue(true)(bytes).empty()) return whole_number(bytes, 1000);
-  } catch (const CLI::ValidationError&) {
+  } catch (const std::exception&) {
     throw std::invalid_argument(complaint);
   }
   throw std::invalid_argument(complaint);
+}
+
+// `choices` is such as "bash|zsh". Returns which of them the text is.
+inline std::size_t one_of(const std::string& text, const std::string& choices) {
+  std::vector<std::string> words = CLI::detail::split(choices, '|');
+  const auto found = std::ranges::find(words, text);
+  if (found != words.end()) return static_cast<std::size_t>(found - words.begin());
+  SeenNames names;
+  for (const std::string& word : words) names.add(word);
+  const std::string last = words.back();
+  words.pop_back();
+  throw std::invalid_argument(fmt::format("'{}' is not {} or {}{}", text, CLI::detail::join(words, ", "),
+                                          last, names.did_you_mean(text)));
+}
+
+// For an option that CLI11 stores by itself. `check` throws std::invalid_argument.
+inline CLI::Option* check_with(CLI::Option* option, const std::function<void(const std::string&)>& check) {
+  return option->check([check](const std::string& text) -> std::string {
+    try {
+      check(text);
+      return "";
+    } catch (const std::invalid_argument& error) {
+      return error.what();
+    }
+  });
+}
+
+inline void limit_to(CLI::Option* option, const std::string& choices) {
+  check_with(option, [choices](const std::string& text) { one_of(text, choices); })->type_name(choices);
 }
 
 inline std::string variable_for(const std::string& long_name) {
@@ -99,8 +129,8 @@ struct OptionGroup {
 // The filters that mean the same in a run and in a log.
 inline void add_launch_queries(const OptionGroup& filter, record::LaunchQueries& queries) {
   filter.queries("--kernel", "KERNEL", queries.kernels,
-                 "Only these: a symbol, label, C++ spelling, substring or regex:... Repeatable");
-  filter.queries("--exclude", "KERNEL", queries.excluded, "Not these. Repeatable");
+                 "Only these kernels: a symbol, label, C++ spelling, substring or regex:... Repeatable");
+  filter.queries("--exclude", "KERNEL", queries.excluded, "Not these kernels. Repeatable");
   filter.queries("--range", "NAME", queries.ranges,
                  "Only launches inside an NVTX range of this name, or regex:... Repeatable");
   filter.queries("--layer", "NAME", queries.layers,
@@ -123,7 +153,8 @@ inline void add_tolerance(const OptionGroup& group, std::optional<decode::Tolera
   };
   group.parsed("--rtol", "X", setter(&decode::Tolerance::relative),
                "A number may be off by this share of the expected one");
-  group.parsed("--atol", "X", setter(&decode::Tolerance::absolute), "And by this much more");
+  group.parsed("--atol", "X", setter(&decode::Tolerance::absolute),
+               "A number may be off by this much, on top of --rtol");
 }
 
 }  // namespace kspy::cli

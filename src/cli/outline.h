@@ -1,5 +1,5 @@
-// The command line as the parser has it. The man page and the completions are made from this, and cannot
-// drift.
+// The command line as the parser has it. The help, the man page and the completions are made from this, and
+// cannot drift.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -21,7 +21,7 @@ struct Option {
 
 inline Option outline_of(const CLI::Option& option) {
   Option outline{.description = option.get_description(),
-                 .group = option.get_group() == "Options" ? "" : option.get_group(),
+                 .group = CLI::detail::to_lower(option.get_group()) == "options" ? "" : option.get_group(),
                  .variable = option.get_envname(),
                  .is_required = option.get_required() || option.get_name() == "CMD",
                  .repeats = option.get_items_expected_max() > 1 ||
@@ -44,6 +44,30 @@ inline std::vector<Option> options_of(const CLI::App& command) {
   std::vector<Option> options;
   for (const CLI::Option* option : command.get_options()) options.push_back(outline_of(*option));
   return options;
+}
+
+// In the order of their first use, after the one that has no title.
+inline std::vector<std::string> groups_of(const CLI::App& command) {
+  std::vector<std::string> groups = {""};
+  for (const Option& option : options_of(command)) {
+    if (std::ranges::count(groups, option.group) == 0) groups.push_back(option.group);
+  }
+  return groups;
+}
+
+// What follows [OPTIONS] in a usage line, with each option as `spell` gives it.
+inline std::string arguments_of(const CLI::App& command, std::string (*spell)(const Option&)) {
+  std::string required;
+  std::string positionals;
+  for (const Option& option : options_of(command)) {
+    const std::string word = spell(option) + (option.is_positional() && option.repeats ? "..." : "");
+    if (option.is_positional()) {
+      positionals += option.is_required ? " " + word : " [" + word + "]";
+    } else if (option.is_required) {
+      required += " " + word;
+    }
+  }
+  return required + positionals;
 }
 
 }  // namespace kspy::cli

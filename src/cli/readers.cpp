@@ -29,7 +29,9 @@ void add_views(CLI::App& parser, analyze::View& chosen) {
   using analyze::View;
   std::vector<CLI::Option*> flags;
   const auto add_view = [&](const char* name, View view, const char* description) {
-    CLI::Option* flag = parser.add_flag_callback(name, [&chosen, view] { chosen = view; }, description);
+    CLI::Option* flag = parser.add_flag_callback(
+                                  name, [&chosen, view] { chosen = view; }, description)
+                            ->group("What to print. Give one");
     for (CLI::Option* other : flags) flag->excludes(other);
     flags.push_back(flag);
   };
@@ -58,7 +60,8 @@ void show_build(const std::string& folder, const ShowArguments& given) {
 void show(const ShowArguments& given) {
   if (const auto folder = analyze::as_build_folder(given.from)) return show_build(*folder, given);
   if (given.kernel)
-    throw std::invalid_argument("--kernel is for a build folder, and " + given.from + " is not one");
+    throw std::invalid_argument("--kernel is for a build folder, and " + given.from +
+                                " is not one. Name the kernel after it: kspy show FROM KERNEL");
   analyze::show_kernel(given.from, binary::KernelQuery(given.subject), given.options);
 }
 
@@ -124,13 +127,12 @@ Examples:
 Command add_summary(CLI::App& app) {
   auto by = std::make_shared<std::string>("label");
   CLI::App* parser = app.add_subcommand("summary", "Add up the launches and GPU time in logs");
-  parser
-      ->add_option("--by", *by,
-                   "A row for each label (the default), kernel, caller, op, rank, layer or range")
-      ->type_name("label|kernel|caller|op|rank|layer|range");
+  limit_to(parser->add_option("--by", *by, "What each row adds up. The default is label"),
+           "label|kernel|caller|op|rank|layer|range");
   const CLI::Option* json = parser->add_flag("--json")->description("Print JSON Lines");
   const auto selection = add_selection(parser);
-  parser->footer(R"(GPU time needs a log made with --time, caller --stack, op --ops, and layer --tensors.
+  parser->footer(
+      R"(GPU time needs a log made with --time. --by caller needs --stack, op needs --ops, and layer needs --tensors.
 
 Examples:
   kspy summary log.jsonl
@@ -148,10 +150,12 @@ Command add_check(CLI::App& app) {
   add_argument(parser, "LOG", *logs, "Files, .zst files, capture folders or -");
   const CLI::Option* json = parser->add_flag("--json")->description("Print finding records");
   parser->footer(
-      R"(Exits 0 if the runs were checked and are fine, 1 if they have an error, and 2 if a log cannot be read. It exits 3
-if it cannot tell: a run had no checking option, a log is incomplete, or no launch could be checked.
-
-Examples:
+      "Exits 0 if the runs were checked and are fine, 1 if they have an error, and 2 if a log cannot be "
+      "read. "
+      "It exits 3 if it cannot tell: a run had no checking option, a log is incomplete, or no launch could "
+      "be checked.\n\n"
+      R"(Examples:
+  kspy check log.jsonl
   kspy run --locate --check-finite -o log.jsonl python train.py; kspy check log.jsonl
   kspy check --json logs/*.jsonl.zst | jq -r .message)");
   return {parser, [=] {
@@ -184,23 +188,24 @@ Command add_kernels(CLI::App& app) {
 Command add_show(CLI::App& app) {
   auto given = std::make_shared<ShowArguments>();
   CLI::App* parser = app.add_subcommand("show", "Print one kernel's SASS, PTX, source or compiler options");
-  add_argument(parser, "FROM", given->from, "As for kspy kernels, or a build folder");
-  add_argument(parser, "KERNEL", given->subject, "As for kspy kernels. For a build folder, a source file");
+  add_argument(parser, "FROM", given->from,
+               "An executable, library, object, fatbin, cubin, PTX, log, capture or build folder");
+  add_argument(
+      parser, "KERNEL", given->subject,
+      "A symbol, label, C++ spelling, typeid name, substring or regex:... For a build folder, a source file");
   add_views(*parser, given->options.view);
   const auto set_architecture = [given](const std::string& text) {
     given->options.architecture = binary::Architecture::parse(text);
     if (!given->options.architecture)
-      throw CLI::ValidationError("--arch", "'" + text + "' is not such as sm_90 or sm_90a");
+      throw CLI::ValidationError("--arch", "'" + text + "' is not an architecture such as sm_90 or sm_90a");
   };
   parser
       ->add_option_function<std::string>("--arch", set_architecture,
                                          "Such as sm_90. The default is the one that ran, or the newest")
       ->type_name("ARCH");
-  parser
-      ->add_option("--image", given->options.image_number,
-                   "Which image, if the symbol is in several that differ")
-      ->type_name("N")
-      ->check(CLI::Range(1, INT_MAX).description(""));
+  OptionGroup{*parser, "Options", false}.number("--image", given->options.image_number, 1,
+                                                "Which image, if the symbol is in several that differ",
+                                                INT_MAX);
   parser->add_option("--kernel", given->kernel, "For a build folder: only this kernel's PTX")
       ->type_name("KERNEL");
   parser->footer(R"(Examples:
@@ -213,7 +218,7 @@ Command add_show(CLI::App& app) {
 Command add_diff(CLI::App& app) {
   auto options = std::make_shared<analyze::DiffOptions>();
   CLI::App* parser = app.add_subcommand("diff", "Show the first launch where two runs part");
-  add_argument(parser, "A", options->a, "A file, a .zst file, a capture or -");
+  add_argument(parser, "A", options->a, "A log, a .zst log, a capture or -");
   add_argument(parser, "B", options->b, "The other run");
   parser->add_flag("--strict", options->is_strict,
                    "Count padding and addresses in integers too, though they may be stale");
@@ -229,7 +234,10 @@ Examples:
   kspy diff --rtol 1e-3 --atol 1e-5 good_capture new_capture)");
   return {parser, [=] {
             if (!options->tolerance) return static_cast<int>(analyze::print_diff(*options));
-            if (options->is_strict) throw std::invalid_argument("--strict does not go with --rtol or --atol");
+            if (options->is_strict)
+              throw std::invalid_argument(
+                  "--strict compares launches and a tolerance compares numbers, so --strict does not go with "
+                  "--rtol or --atol");
             return static_cast<int>(analyze::print_number_diff(*options));
           }};
 }

@@ -7,8 +7,9 @@ namespace kspy::cli {
 namespace {
 
 void add_capture_options(CLI::App& parser, replay::CaptureOptions& options) {
-  add_argument(&parser, "DIR", options.folder, "What kspy run --capture made");
-  parser.add_option("--process", options.process, "Which one, by its id or pid, if several were captured")
+  add_argument(&parser, "DIR", options.folder, "The folder that kspy run --capture made");
+  parser
+      .add_option("--process", options.process, "Which process, by its id or pid, if several were captured")
       ->type_name("ID");
   parser.add_flag("--partial", options.is_partial, "Take a capture that was cut short");
   parser.add_flag("--edited", options.is_edited, "Take a capture whose data or code you have changed");
@@ -56,19 +57,20 @@ void add_changes(const OptionGroup& group, replay::Changes& changes) {
       group.parsed("--with", "FILE", set_file,
                    "Run the kernel of the same name from this .cu, .ptx, .cubin or Triton .py");
   const auto text = [](std::string& value) { return [&value](const std::string& given) { value = given; }; };
-  group.parsed("--as", "KERNEL", text(changes.kernel), "Its name in FILE, if that is another")->needs(with);
+  group.parsed("--as", "KERNEL", text(changes.kernel), "Its name in the file of --with, if that is another")
+      ->needs(with);
   group
       .queries("--nvcc-flag", "FLAG", changes.nvcc_flags,
-               "For a .cu, as in --nvcc-flag=-Iinclude. Repeatable")
+               "For --with a .cu, as in --nvcc-flag=-Iinclude. Repeatable")
       ->needs(with);
   group
       .parsed("--constant", "NAME=VALUE", settings(changes.constants),
-              "For a .py: a constexpr, num_warps or num_stages. Repeatable")
+              "For --with a .py: a constexpr, num_warps or num_stages. Repeatable")
       ->take_all()
       ->needs(with);
   group
       .parsed("--python", "PROGRAM", text(changes.python),
-              "For a .py: the Python that has Triton (default python3)")
+              "For --with a .py: the Python that has Triton (default python3)")
       ->needs(with);
   group.parsed("--grid", "X,Y,Z", extents(changes.grid), "Another grid");
   group.parsed("--block", "X,Y,Z", extents(changes.block), "Another block");
@@ -89,10 +91,9 @@ Command add_replay(CLI::App& app) {
   CLI::App* parser = app.add_subcommand(
       "replay", "Run a capture without its program, or with a changed kernel, and compare");
   add_capture_options(*parser, *options);
-  parser
-      ->add_option("--repeat", options->repeat, "Run each launch N more times, and print its time on the GPU")
-      ->check(CLI::Range(1, 1'000'000).description(""))
-      ->type_name("N");
+  OptionGroup{*parser, "Options", false}.number("--repeat", options->repeat, 1,
+                                                "Run each launch N more times, and print its time on the GPU",
+                                                1'000'000);
   parser->add_flag("--json", options->as_json, "Print JSON Lines");
   add_result_options(*parser, *options);
   const OptionGroup changes{
@@ -100,10 +101,11 @@ Command add_replay(CLI::App& app) {
   add_changes(changes, options->changes);
   add_launch_choice(changes, *options);
   parser->footer(
-      R"(It exits 0 if the results match, 1 if not, and 2 if the capture cannot be replayed. It exits 3 if it
-cannot tell: a kernel varies from run to run, there is no result to compare, or launches are missing.
-
-Examples:
+      "Exits 0 if the results match, 1 if not, and 2 if the capture cannot be replayed. It exits 3 if it "
+      "cannot tell: a kernel varies from run to run, there is no result to compare, or launches are "
+      "missing.\n\n"
+      R"(Examples:
+  kspy replay capture
   kspy run --capture model python infer.py && kspy replay model
   kspy run --capture gemm --gemm --count 1 python train.py && kspy replay gemm --repeat 100
   kspy replay norm --with norm.py --constant num_warps=8 --rtol 1e-4)");
@@ -125,6 +127,7 @@ Command add_extract(CLI::App& app) {
   parser->footer(R"(FOLDER/run.sh builds and runs it, and exits 0 if the results match.
 
 Examples:
+  kspy extract capture --output bug
   kspy run --capture norm --kernel rmsnorm --count 1 python train.py && kspy extract norm --output bug
   kspy extract model --seq 41 --output bug && bug/run.sh && compute-sanitizer bug/reproducer)");
   return plain_command(parser, [=] { replay::extract_launch(*options, *output); });

@@ -4,7 +4,8 @@
 #include "analyze/summary.h"
 #include "base/messages.h"
 #include "base/subprocess.h"
-#include "cli/command.h"
+#include "cli/help.h"
+#include "cli/option_group.h"
 #include "launcher/launcher.h"
 #include "log/secrets.h"
 
@@ -28,39 +29,46 @@ std::shared_ptr<std::vector<std::string>> add_program(CLI::App* parser) {
 
 }  // namespace
 
-std::string without_secrets(const std::exception& error) {
+std::string without_secrets(std::string_view text) {
   // The colon of "/etc/passwd: Permission denied" gives nothing a value.
-  const std::string_view text = error.what();
   const std::size_t colon = std::min(text.rfind(": "), text.size());
   return log::mask_secrets_in(text.substr(0, colon)) + log::mask_secrets_in(text.substr(colon));
 }
 
 Command add_run(CLI::App& app) {
   auto options = std::make_shared<collect::TraceOptions>();
-  CLI::App* parser = app.add_subcommand("run", "Trace a program and its descendants");
+  CLI::App* parser = app.add_subcommand("run", "Record the kernel launches of a program and its descendants");
   add_trace_options(*parser, *options);
   const auto program = add_program(parser);
   parser->footer(
-      R"(With no -o, records go to stdout if it is a pipe or a file, and the program's own stdout moves to
-stderr. At a terminal, or if stdout is also stderr (nohup, sbatch, 2>&1), they go to a new kspy-*.jsonl.
+      "With no -o, records go to stdout if it is a pipe or a file, and the program's own stdout moves to "
+      "stderr. "
+      "At a terminal, or if stdout is also stderr (nohup, sbatch, 2>&1), they go to a new kspy-*.jsonl.\n\n"
+      R"(Each option is also a variable: --max-size is KSPY_MAX_SIZE, and a flag takes 1.
 
 Examples:
   kspy run python train.py | jq .label
-  kspy run -o log.jsonl.zst python train.py
+  kspy run --tensors --time -o log.jsonl.zst python train.py
   kspy run --kernel 'axpy<float>' --count 10 --kill ./app
+  kspy run --locate --last 1000 -o crash.jsonl python train.py
+  kspy run --check-finite -o log.jsonl python train.py
   kspy run --gemm --values matrices -o log.jsonl python train.py
-  kspy run --sync --check-finite -o log.jsonl python train.py
-  kspy run --last 1000 -o crash.jsonl python train.py)");
+  kspy run --capture norm --kernel rmsnorm --count 1 python train.py)");
   const auto run = [=] {
+    warn_of_mistyped_variables(*parser);
     settle(*options);
     // kspy.trace() looks for this variable, since it must not pause a run that was to be recorded whole.
     options->paused ? setenv("KSPY_PAUSED", "1", 1) : unsetenv("KSPY_PAUSED");
     if (program->empty())
       throw std::invalid_argument("run needs a program to trace, as in: kspy run python train.py");
+    warn_of_late_option(*parser, *program, false);
     try {
-      return launcher::run_traced(*options, *program);
+      const int status = launcher::run_traced(*options, *program);
+      // It is how argparse and most other parsers end for an option that they do not know.
+      if (status == 2) warn_of_late_option(*parser, *program, true);
+      return status;
     } catch (const CannotRun& error) {
-      say_text(without_secrets(error));
+      say_text(without_secrets(error.what()) + log::mask_secrets_in(advice_on_program(program->front())));
       return error.exit_status();
     }
   };
@@ -77,6 +85,7 @@ Command add_collect(CLI::App& app) {
   add_trace_options(*parser, *options);
   const CLI::Option* keep_existing = parser->add_flag("--keep-existing");
   return plain_command(parser, [=] {
+    warn_of_mistyped_variables(*parser);
     settle(*options);
     if (*keep_existing) options->force = false;
     launcher::collect_preloaded(*options);
@@ -92,15 +101,24 @@ Command add_ctl(CLI::App& app) {
   auto action = std::make_shared<std::string>();
   CLI::App* parser =
       app.add_subcommand("ctl", "Pause, resume or dump a running trace, or ask where its GPU is");
-  add_argument(parser, "PID", *pid, "kspy's, or a traced process's")
-      ->check(CLI::Range(1, INT_MAX).description(""));
-  add_argument(parser, "ACTION", *action,
-               "dump writes what --last has kept. where prints the launch that each stream is in")
-      ->check(CLI::IsMember(actions).description(""))
-      ->type_name("pause|resume|dump|where");
-  parser->footer(R"(Examples: trace ten seconds of a server, and see where a job hangs.
+  check_with(add_argument(parser, "PID", *pid, "The process id of kspy run, or of a traced process"),
+             [](const std::string& text) {
+               if (actions.contains(text))
+                 throw std::invalid_argument("it comes first, as in: kspy ctl 1234 " + text);
+               whole_number(text, 1, INT_MAX);
+             });
+  limit_to(
+      add_argument(parser, "ACTION", *action,
+                   "pause or resume the recording, dump what --last has kept, or print where each stream is"),
+      "pause|resume|dump|where");
+  parser->footer(R"(Examples:
+  kspy ctl 1234 dump
+
+To trace ten seconds of a server:
   kspy run --paused -o log.jsonl python serve.py &
   kspy ctl $! resume; sleep 10; kspy ctl $! pause
+
+To see where a job hangs:
   kspy run --locate --last 1000 -o log.jsonl python train.py &
   kspy ctl $! where)");
   return plain_command(parser, [=] { launcher::steer_trace(*pid, actions.at(*action)); });

@@ -8,6 +8,8 @@
 namespace kspy::cli {
 namespace {
 
+constexpr const char* kDetails = "none|short|full";  // In the order of collect::ArgumentDetail.
+
 std::string read_layouts(const std::string& path) {
   std::ifstream file(path);
   std::string text(decode::kMaxLayoutFileBytes + 1, '\0');
@@ -23,27 +25,41 @@ std::string read_layouts(const std::string& path) {
   return text;
 }
 
-collect::ArgumentDetail argument_detail(const std::string& text) {
-  using enum collect::ArgumentDetail;
-  if (text == "none") return kNone;
-  if (text == "short") return kShort;
-  if (text == "full") return kFull;
-  throw std::invalid_argument("'" + text + "' is not none, short or full");
-}
-
 }  // namespace
 
 void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
-  const OptionGroup output{parser, "Output"};
+  const OptionGroup output{parser, "The log"};
   output.path("-o,--output", "FILE", options.output,
               "A file, a .zst file, a FIFO or -. %h, %p and %q{VAR} expand per process");
-  output.flag("-f,--force", options.force, "Overwrite FILE");
+  output.flag("-f,--force", options.force, "Overwrite a log or a capture that exists");
   output.flag("--print", options.print, "Also show the lines of kspy print on stderr, live");
   output.size("--max-size", options.max_size,
               "Keep a log's start and end within this size (default 10GB for a file)");
-  const auto set_detail = [&](const std::string& text) { options.arguments = argument_detail(text); };
-  output.parsed("--args", "none|short|full", set_detail,
-                "How much of each argument. The default, short, cuts long values");
+  const auto set_detail = [&](const std::string& text) {
+    options.arguments = static_cast<collect::ArgumentDetail>(one_of(text, kDetails));
+  };
+  output.parsed("--args", kDetails, set_detail,
+                "How much of each argument to record. The default, short, cuts long values");
+
+  const OptionGroup origin{parser, "Who launched it, and how long it took"};
+  origin.flag("--stack", options.stack, "Record each launch's Python stack, or else its native one");
+  origin.flag("--ops", options.ops, "Record its PyTorch operator or HLO operation, with input shapes");
+  origin.flag("--tensors", options.tensors,
+              "Record its layer, and each pointer's dtype, shape and name. Implies --ops");
+  origin.flag("--time", options.time, "Record its start and duration on the GPU, from CUPTI");
+
+  const OptionGroup checks{parser, "Find bugs, for kspy check. All but --sync imply --stack"};
+  checks.flag("--check", options.check,
+              "Find races and stale pointers, and say why the GPU is idle. Implies --tensors");
+  checks.flag("--locate", options.locate,
+              "Have the GPU mark its progress, to name the launch that faults or hangs");
+  checks.flag("--check-finite", options.check_finite,
+              "Name the launch that makes a NaN, in graphs too. Implies --tensors");
+  checks.flag("--check-inf", options.check_infinities, "As --check-finite, for a NaN or an infinity");
+  checks.flag("--check-bounds", options.check_bounds,
+              "Name a launch that writes outside its own tensors. Implies --tensors");
+  checks.flag("--sync", options.sync,
+              "Wait after each launch, to find the one that faults. --locate does not wait");
 
   const OptionGroup filter{parser, kFilterGroup};
   add_launch_queries(filter, options);
@@ -60,49 +76,33 @@ void add_trace_options(CLI::App& parser, collect::TraceOptions& options) {
                 "Keep only the last N, and write them at exit, at a crash or on kspy ctl PID dump",
                 collect::kMaxLast);
 
-  const OptionGroup origin{parser, "Who launched it, and how long it took"};
-  origin.flag("--stack", options.stack, "Record each launch's Python stack, or else its native one");
-  origin.flag("--ops", options.ops, "Record its PyTorch operator or HLO operation, with input shapes");
-  origin.flag("--tensors", options.tensors,
-              "Record its layer, and each pointer's dtype, shape and name. Implies --ops");
-  origin.flag("--time", options.time, "Record its start and duration on the GPU, from CUPTI");
-
-  const OptionGroup checks{parser, "Checks, for kspy check. All but --sync imply --stack"};
-  checks.flag("--check", options.check,
-              "Find races and stale pointers, and say why the GPU is idle. Implies --tensors");
-  checks.flag("--locate", options.locate,
-              "Have the GPU mark its progress, to name the launch that faults or hangs");
-  checks.flag("--check-finite", options.check_finite,
-              "Name the launch that makes a NaN, in graphs too. Implies --tensors");
-  checks.flag("--check-inf", options.check_infinities, "The same for a NaN or an infinity");
-  checks.flag("--check-bounds", options.check_bounds,
-              "Name a launch that writes outside its own tensors. Implies --tensors");
-  checks.flag("--sync", options.sync, "Wait after each launch, to find the one that faults");
-
-  const OptionGroup data{parser, "Data. The first three wait for the GPU"};
+  const OptionGroup data{parser, "The data behind pointers. These wait for the GPU"};
   data.path("--values", "DIR", options.values,
             "Save the data behind pointers, before and after, as .npy files");
-  data.size("--max-values", options.max_values, "Stop saving them at this size (default 10GB)",
+  data.size("--max-values", options.max_values, "Stop saving values at this size (default 10GB)",
             &options.is_max_values_given);
-  data.flag("--stats", options.stats, "Give only that data's min, max, mean and count of non-finite values");
+  data.flag("--stats", options.stats, "Record only the data's min, max, mean and count of non-finite values");
+
+  const OptionGroup structs{parser, "Decoding arguments"};
   const auto add_layouts = [&](const std::string& path) {
     options.layout_files.push_back(read_layouts(path));
   };
-  data.parsed("--layouts", "FILE", add_layouts, "Decode your own structs by this file. Repeatable")
+  structs.parsed("--layouts", "FILE", add_layouts, "Decode your own structs by this file. Repeatable")
       ->take_all();
-  data.flag("--check-layouts", options.check_layouts,
-            "Compare kspy's reading of each kernel's image with the driver's");
+  structs.flag("--check-layouts", options.check_layouts,
+               "Compare kspy's reading of each kernel's image with the driver's");
 
   const OptionGroup code{parser, "Code, for kspy show"};
   code.path("--code", "DIR", options.code, "Save the cubin, PTX and source of the recorded kernels");
   code.flag("--lineinfo", options.lineinfo, "Have NVRTC add line tables to what it compiles");
 
-  const OptionGroup dataflow{parser, "Dataflow and replay. The last three wait for the GPU"};
+  const OptionGroup dataflow{parser, "Dataflow and replay. --hash and --capture wait for the GPU"};
   dataflow.flag("--memory", options.memory, "Record copies, memsets and allocations too");
   dataflow.flag("--hash", options.hash,
                 "Record what each launch wrote, as hashes, for kspy diff and kspy export");
   dataflow.path("--capture", "DIR", options.capture,
-                "Save all that kspy replay needs of the selected launches. Implies --tensors");
+                "Save the log, code and memory that kspy replay and kspy extract need. Implies --tensors, "
+                "and for a whole run --hash, --memory and --stack. Select launches for a small capture");
   dataflow.size("--max-capture", options.max_capture,
                 "The most of a process's GPU memory to hold or save (default 20GB)",
                 &options.is_max_capture_given);

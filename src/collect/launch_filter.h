@@ -1,6 +1,7 @@
 // Numbers a process's launches, and decides which of them to record.
 #pragma once
 
+#include "base/suggestions.h"
 #include "collect/launch.h"
 #include "collect/options.h"
 
@@ -36,7 +37,7 @@ class LaunchFilter {
   bool has_counted_all() const { return options_.count && selected_ >= *options_.count; }
 
   // Under --layer, those of the launches so far.
-  const record::SeenNames& layers() const { return layers_; }
+  const SeenNames& layers() const { return layers_; }
 
   bool is_over() const { return has_counted_all() || next_seq_ >= options_.seq.end; }
 
@@ -102,7 +103,7 @@ class LaunchFilter {
   std::uint64_t next_seq_ = 0;
   std::uint64_t matches_ = 0;
   std::uint64_t selected_ = 0;
-  record::SeenNames layers_;
+  SeenNames layers_;
 };
 
 }  // namespace kspy::collect

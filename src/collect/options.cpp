@@ -7,7 +7,8 @@ void TraceOptions::settle() {
     throw std::invalid_argument("--kill needs --count or --seq A:B, to know which launch is the last");
   if (last > 0 && (memory || !capture.empty()))
     throw std::invalid_argument(
-        "--last drops the earlier records that --memory and --capture need, so it goes with neither");
+        "--last drops the earlier records that --memory and --capture need, so it goes with neither. To "
+        "record less, use --seq A:B or --count N");
   // A captured launch is of most use with its tensors and its layer.
   tensors = tensors || !layers.empty() || !capture.empty() || checks_data() || check || check_bounds;
   ops = ops || tensors;
@@ -15,7 +16,8 @@ void TraceOptions::settle() {
   if (capture.empty()) return;
   if (!output.empty() || !code.empty())
     throw std::invalid_argument(
-        "a capture holds its own log and code, so --capture does not go with -o or --code");
+        "a capture holds its own log and code, so --capture does not go with -o or --code. Leave them out, "
+        "and unset KSPY_OUTPUT and KSPY_CODE");
   // A per cent sign in the folder's name is no placeholder.
   for (const char c : capture) output.append(c == '%' ? 2 : 1, c);
   output += "/log.jsonl";
@@ -36,6 +38,19 @@ std::vector<std::string> TraceOptions::checks() const {
   if (check_infinities) names.emplace_back(check::kInfinityOption);
   if (check) names.emplace_back(check::kCheckOption);
   if (check_bounds) names.emplace_back(check::kBoundsOption);
+  return names;
+}
+
+std::vector<std::string_view> TraceOptions::filters() const {
+  std::vector<std::string_view> names;
+  if (!kernels.empty()) names.emplace_back("--kernel");
+  if (!excluded.empty()) names.emplace_back("--exclude");
+  if (!ranges.empty()) names.emplace_back("--range");
+  if (!layers.empty()) names.emplace_back("--layer");
+  if (gemm_only) names.emplace_back("--gemm");
+  if (seq != record::SeqRange()) names.emplace_back("--seq");
+  if (skip > 0) names.emplace_back("--skip");
+  if (paused) names.emplace_back("--paused");
   return names;
 }
 

@@ -88,6 +88,8 @@ struct TraceOptions : record::LaunchQueries {
 
   // The checking options that are on, as the user spells them.
   std::vector<std::string> checks() const;
+  // Likewise, those that can leave out every launch.
+  std::vector<std::string_view> filters() const;
 
   bool has_small_capture() const { return !capture.empty() && !hash; }
   bool mirrors_memory() const { return hash || !capture.empty(); }

@@ -77,4 +77,19 @@ std::string Coverage::describe(std::string_view option, bool has_seen_all) const
          (has_seen_all ? "" : ". Other kernels may have run unseen");
 }
 
+void KernelMatches::note(const record::LaunchQueries& asked, const binary::KernelName& kernel) {
+  for (const auto* list : {&asked.kernels, &asked.excluded}) {
+    for (const binary::KernelQuery& query : *list) {
+      if (queries.contains(query.text())) continue;
+      labels.add(kernel.label);
+      if (query.matches(kernel)) queries.insert(query.text());
+    }
+  }
+}
+
+void KernelMatches::add(const KernelMatches& other) {
+  queries.insert(other.queries.begin(), other.queries.end());
+  labels.add(other.labels);
+}
+
 }  // namespace kspy::collect

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/suggestions.h"
 #include "record/findings.h"
 #include "record/queries.h"
 
@@ -70,6 +71,15 @@ class Coverage {
 
 using LabelCounts = std::map<std::string, std::uint64_t>;
 
+// How --kernel and --exclude fared, so that a mistyped one can be told.
+struct KernelMatches {
+  std::set<std::string> queries;  // Those that matched some kernel.
+  SeenNames labels;               // Of all the kernels that they were tried on.
+
+  void note(const record::LaunchQueries& asked, const binary::KernelName& kernel);
+  void add(const KernelMatches& other);
+};
+
 struct Outcome {
   Counts counts;
   LabelCounts recorded_by_label;
@@ -77,8 +87,9 @@ struct Outcome {
   Coverage scanned, guarded, ordered;     // By --check-finite, --check-bounds and --check.
   std::vector<record::Finding> findings;  // They have views of the ProcessInfo.
   bool has_operators = false;
-  std::set<std::string> range_names;
-  record::SeenNames layers = {};
+  SeenNames range_names = {};
+  SeenNames layers = {};
+  KernelMatches kernel_matches = {};
   bool is_cut_short = false;    // The process may have run on untraced.
   std::string blind_spot = {};  // The message of the first.
   std::string failure = {};     // Why the collector could not go on with the process.

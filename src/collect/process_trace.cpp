@@ -450,6 +450,8 @@ void ProcessTrace::on_graph(const wire::GraphEvent& event) {
 
 void ProcessTrace::on_kernel(wire::Bytes bytes) {
   if (const auto check = state_.kernels.define(bytes, state_.channel)) state_.add(*check);
+  if (const auto event = wire::take<wire::KernelEvent>(bytes))
+    kernel_matches_.note(state_.options, state_.kernels.find(event->id)->name);
   if (const std::string misfit = state_.kernels.take_misfit(); !misfit.empty())
     state_.add_notice("layouts", misfit);
   if (const std::string why = state_.kernels.take_triton_notice(); !why.empty())
@@ -584,6 +586,7 @@ Outcome ProcessTrace::finish(std::optional<Ending> ending) {
           .has_operators = state_.origins.has_seen_operators(),
           .range_names = state_.origins.range_names(),
           .layers = state_.filter.layers(),
+          .kernel_matches = kernel_matches_,
           .is_cut_short = !ending || ending == Ending::kDamaged,
           .blind_spot = first_blind_spot_};
 }

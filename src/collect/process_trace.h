@@ -172,6 +172,7 @@ class ProcessTrace final : public wire::EventHandler {
   std::uint64_t last_gemm_id_ = 0;
   std::set<std::string, std::less<>> mentioned_;
   std::string first_blind_spot_, driver_failure_;
+  KernelMatches kernel_matches_;
 };
 
 }  // namespace kspy::collect

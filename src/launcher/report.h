@@ -9,6 +9,7 @@
 #include "check/digest.h"
 #include "check/report.h"
 #include "collect/process_trace.h"
+#include "launcher/next_step.h"
 
 namespace kspy::launcher {
 
@@ -32,7 +33,8 @@ class Report {
     if (counts_.first_failure.empty()) counts_.first_failure = outcome.counts.first_failure;
     if (total_.driver_failure.empty()) total_.driver_failure = outcome.driver_failure;
     if (total_.blind_spot.empty()) total_.blind_spot = outcome.blind_spot;
-    if (total_.range_names.empty()) total_.range_names = outcome.range_names;
+    total_.kernel_matches.add(outcome.kernel_matches);
+    total_.range_names.add(outcome.range_names);
     total_.layers.add(outcome.layers);
     if (outcome.has_operators) total_.has_operators = true;
     total_.scanned.add(outcome.scanned);
@@ -75,14 +77,16 @@ class Report {
           counts_.filtered > 0 ? which_filters() : why_no_launch(hidden_process));
     }
     if (counts_.recorded > 0 && !options_.is_debugged()) print_recorded(logs, has_seen_all);
-    print_findings(logs, !has_gap_ && !counts_.losses.has_unseen() && total_.blind_spot.empty());
+    print_findings(logs, !has_gap_ && !counts_.losses.has_unseen() && total_.blind_spot.empty(),
+                   is_watched());
     print_losses();
+    if (is_watched()) print_closing_line(logs);
   }
 
   // While processes run on, only what has been found and lost so far is certain.
   void print_so_far(const std::vector<std::string>& logs) {
     const std::lock_guard lock(mutex_);
-    if (has_processes()) print_findings(logs, false);
+    if (has_processes()) print_findings(logs, false, false);
     print_losses();
     if (!options_.checks().empty())
       say("some processes run on. What is found in them from now on is only in the log: see kspy check");
@@ -91,23 +95,44 @@ class Report {
  private:
   static constexpr std::size_t kSummaryRows = 5;
 
+  // Someone at a terminal waits for a log. Scripts get only what has gone wrong.
+  bool is_watched() const {
+    return counts_.recorded > 0 && !options_.is_debugged() && !program_.empty() && options_.output != "-" &&
+           isatty(STDERR_FILENO) != 0;
+  }
+
   std::string which_filters() const {
-    const std::uint64_t count = counts_.filtered;
-    if (options_.is_debugged())
-      return "--kernel and --skip left out all " + counted(count, "launch", "launches");
-    if (!options_.ranges.empty() || !options_.layers.empty()) {
-      return fmt::format("{} and the other filters left out all {}{}{}",
-                         options_.ranges.empty() ? "--layer" : "--range", count, hint_on_ranges(),
-                         hint_on_layers());
+    const std::vector<std::string> unmatched = unmatched_in(options_.kernels);
+    const std::string all = "left out all " + std::to_string(counts_.filtered);
+    if (!unmatched.empty() && unmatched.size() == options_.kernels.size()) {
+      return fmt::format("--kernel {}, since none matches '{}'{}", all, fmt::join(unmatched, "' or '"),
+                         hint_on_kernel(unmatched.front()));
     }
-    if (options_.gemm_only) return fmt::format("--gemm and the other filters left out all {}", count);
-    return fmt::format("{}the filters left out all {}", options_.paused ? "the pause or " : "", count);
+    const std::vector<std::string_view> filters = options_.filters();
+    // Without the option, it was kspy ctl or the API that paused.
+    if (filters.empty()) return "a pause " + all;
+    return fmt::format(
+        "{} {}{}{}{}", fmt::join(filters, " and "), all, hint_on_ranges(), hint_on_layers(),
+        options_.paused ? ". kspy ctl PID resume, or kspy.trace() in Python, ends the pause" : "");
+  }
+
+  std::vector<std::string> unmatched_in(const std::vector<binary::KernelQuery>& queries) const {
+    std::vector<std::string> unmatched;
+    for (const binary::KernelQuery& query : queries) {
+      if (!total_.kernel_matches.queries.contains(query.text())) unmatched.push_back(query.text());
+    }
+    return unmatched;
+  }
+
+  std::string hint_on_kernel(const std::string& query) const {
+    const SeenNames& labels = total_.kernel_matches.labels;
+    return labels.empty() ? "" : ". The closest kernels were " + labels.closest_to(query);
   }
 
   std::string hint_on_ranges() const {
     if (options_.ranges.empty()) return "";
     if (total_.range_names.empty()) return ". No launch was inside an NVTX range";
-    return fmt::format(". Among the ranges were '{}'", fmt::join(total_.range_names, "', '"));
+    return ". The closest ranges were " + total_.range_names.closest_to(options_.ranges.front().text());
   }
 
   std::string hint_on_layers() const {
@@ -163,27 +188,39 @@ class Report {
           "The records show what the program asked for",
           counted(counts_.failed, "launch", "launches"), counts_.first_failure);
     }
-    if (!program_.empty() && options_.output != "-" && isatty(STDERR_FILENO) != 0) {
+    if (is_watched()) {
       say("{} of {} in {}", counted(counts_.recorded, "launch", "launches"),
           counted(total_.recorded_by_label.size(), "kernel", "kernels"),
           counted(processes_, "process", "processes"));
       if (!print_summary(logs)) print_most_launched();
-      say("the log is {}{}. Try kspy summary, kspy print or jq on it", logs.front(),
-          logs.size() > 1 ? fmt::format(" and {} more", logs.size() - 1) : "");
+    }
+    if (has_seen_all) {
+      print_unmatched("--kernel", options_.kernels);
+      print_unmatched("--exclude", options_.excluded);
     }
     if (options_.ops && options_.checks().empty() && options_.capture.empty() && !total_.has_operators &&
         has_seen_all)
       say("{} saw no operator of PyTorch's launch a kernel", options_.tensors ? "--tensors" : "--ops");
   }
 
+  void print_unmatched(std::string_view option, const std::vector<binary::KernelQuery>& queries) const {
+    for (const std::string& query : unmatched_in(queries))
+      say("no launch matched {} '{}'{}", option, query, hint_on_kernel(query));
+  }
+
+  void print_closing_line(const std::vector<std::string>& logs) const {
+    if (logs.empty() || options_.output == "/dev/null") return;
+    const std::string step =
+        next_step(options_, logs, digest_.in_order(), total_.recorded_by_label.size() > kSummaryRows);
+    say("the log is {}{}{}", logs.front(),
+        logs.size() > 1 ? fmt::format(" and {} more", logs.size() - 1) : "", step.empty() ? "" : ". " + step);
+  }
+
   // Prints the first rows of `kspy summary`, unless that would take long, or a log is a pipe and cannot be
   // read again.
   bool print_summary(const std::vector<std::string>& logs) const try {
     constexpr std::uint64_t kMaxLaunches = 200'000;
-    const auto is_file = [](const std::string& name) { return std::filesystem::is_regular_file(name); };
-    if (counts_.recorded > kMaxLaunches || options_.output.starts_with("/dev/") ||
-        !std::ranges::all_of(logs, is_file))
-      return false;
+    if (counts_.recorded > kMaxLaunches || !can_read_again(options_, logs)) return false;
     const std::vector<std::string> lines = options_.readers.summarize(logs, kSummaryRows);
     std::ranges::for_each(lines, say_text);
     return !lines.empty();
@@ -199,13 +236,18 @@ class Report {
     for (const auto& [label, count] : rows) say("{:>10}  {}", count, label);
   }
 
-  void print_findings(const std::vector<std::string>& logs, bool has_seen_all) const {
+  void print_findings(const std::vector<std::string>& logs, bool has_seen_all, bool has_closing_line) const {
     const std::string_view option = options_.check_infinities ? check::kInfinityOption : check::kFiniteOption;
     if (options_.checks_data()) say_text(total_.scanned.describe(option, has_seen_all));
     if (options_.check_bounds) say_text(total_.guarded.describe(check::kBoundsOption, has_seen_all));
     if (options_.check) say_text(total_.ordered.describe(check::kCheckOption, has_seen_all));
     const std::vector<record::Finding> findings = digest_.in_order();
-    if (!findings.empty()) remind_of(findings, logs);
+    if (!findings.empty()) {
+      const bool is_file = can_read_again(options_, logs);
+      const bool says_more = !options_.is_debugged() && !(has_closing_line && is_file);
+      remind_of(findings,
+                says_more ? ". To read more: kspy check " + (is_file ? as_arguments(logs) : "LOG") : "");
+    }
     const auto is_unnamed_fault = [](const record::Finding& each) {
       return each.kind == "fault" && !each.seq;
     };
@@ -213,33 +255,13 @@ class Report {
       say("the GPU reports a fault at some later call. To name the launch that made it, run with --locate");
   }
 
-  void remind_of(std::span<const record::Finding> findings, const std::vector<std::string>& logs) const {
+  void remind_of(std::span<const record::Finding> findings, const std::string& advice) const {
     constexpr std::size_t kMaxLines = 10;
     const auto errors = std::ranges::count_if(findings, &record::Finding::is_error);
     say("{}{}{}", check::count_text(errors, findings.size() - errors),
-        findings.size() > kMaxLines ? fmt::format(", of which the first {} follow", kMaxLines) : "",
-        options_.is_debugged() ? "" : ". To read more: " + check_command(logs));
+        findings.size() > kMaxLines ? fmt::format(", of which the first {} follow", kMaxLines) : "", advice);
     for (const record::Finding& finding : findings.first(std::min(findings.size(), kMaxLines)))
       say("  {}", check::one_line(finding, processes_ > 1));
-  }
-
-  std::string check_command(const std::vector<std::string>& logs) const {
-    constexpr std::size_t kMaxNamed = 4;
-    const auto is_file = [](const std::string& name) {
-      std::error_code ignored;
-      return std::filesystem::is_regular_file(name, ignored);
-    };
-    if (logs.empty() || options_.output == "-" || options_.output.starts_with("/dev/") ||
-        !std::ranges::all_of(logs, is_file))
-      return "kspy check LOG";
-    if (logs.size() > kMaxNamed)
-      return fmt::format("kspy check on {} and the other {} logs", logs.front(), logs.size() - 1);
-    std::string command = "kspy check";
-    for (const std::string& name : logs) {
-      const bool is_plain = name.find_first_of(" \t\"#$&()*;<>?[\\]`{|}~!") == std::string::npos;
-      command += is_plain ? " " + name : " '" + name + "'";
-    }
-    return command;
   }
 
   void print_losses() const {

@@ -232,7 +232,9 @@ class CapturedProcess {
 
 Captured Captured::read(const fs::path& folder, const std::string& process) {
   if (!fs::exists(folder / "log.jsonl"))
-    throw std::runtime_error(folder.string() + " is not a capture: it is no folder with a log.jsonl");
+    throw std::runtime_error(
+        folder.string() +
+        " is not a capture: it is no folder with a log.jsonl. kspy run --capture DIR makes one");
   Reader reader(log::file_within(folder, "log.jsonl"), {.skips_arguments = true, .is_strict = true});
   std::map<std::string, CapturedProcess> processes;
   std::string untraced;  // It may have written memory that the captured process shares.

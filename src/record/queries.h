@@ -1,8 +1,6 @@
 // The names by which a user selects launches, in a run and in a log alike.
 #pragma once
 
-#include <set>
-
 #include "binary/kernel_query.h"
 
 namespace kspy::record {
@@ -89,20 +87,6 @@ struct LaunchQueries {
   std::vector<RangeQuery> ranges;
   std::vector<PathQuery> layers;
   SeqRange seq;
-};
-
-// The names that a query was tried on, to help a user whose query matches none.
-class SeenNames {
- public:
-  void add(std::string_view name);
-  void add(const SeenNames& other);
-  bool empty() const { return names_.empty(); }
-
-  // The few that have the nearest thing to `query` in them, in quotes: 'lm_head', 'model.norm'.
-  std::string closest_to(std::string_view query) const;
-
- private:
-  std::set<std::string, std::less<>> names_;
 };
 
 }  // namespace kspy::record

@@ -152,6 +152,9 @@ std::string why_refused(std::string_view text, simdjson::error_code error) {
   if (error == simdjson::SUCCESS) return lack_of(name_of<Record>(&Record::type));
   if (text.starts_with('{') && text.find(": NaN") != std::string_view::npos)
     return R"(a bare NaN is not JSON. Write null for a missing field, and "NaN" for the number)";
+  if (text.starts_with("\177ELF"))
+    return "not a kspy record, but a binary. kspy run traces a program, and kspy kernels lists its kernels";
+  if (!text.starts_with('{')) return "not a kspy record. A log is JSON Lines, as kspy run -o FILE writes it";
   return fmt::format("not a kspy record ({})", simdjson::error_message(error));
 }
 

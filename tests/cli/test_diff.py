@@ -497,7 +497,7 @@ def test_bad_input_names_its_cause(tracer, key, cause):
 
 def test_a_missing_file_and_a_full_disk_are_errors(tracer):
     assert "No such file" in tracer.kspy("diff", "absent", SAMPLE, status=2).stderr
-    assert "B is required" in tracer.kspy("diff", SAMPLE, status=2, stdin="").stderr
+    assert "diff needs B" in tracer.kspy("diff", SAMPLE, status=2, stdin="").stderr
     with open("/dev/full", "w") as full:
         assert "No space" in tracer.kspy("diff", SAMPLE, SAMPLE, status=2, stdout=full).stderr
 

@@ -28,7 +28,8 @@ def test_every_part_reads_a_word_alike(either_way, word):
 
 
 def test_every_flag_refuses_what_is_no_boolean(tracer):
-    variables = re.findall(r"--[\w-]+ +\(Env:(KSPY_\w+)\)", tracer.kspy("run", "--help").stdout)
+    flags = re.findall(r"(?m)^  (?:-f, )?--([\w-]+)  ", tracer.kspy("run", "--help").stdout)
+    variables = ["KSPY_" + flag.upper().replace("-", "_") for flag in flags]
     assert len(variables) > 10
     for variable in variables:
         run = tracer.kspy("run", "true", env={variable: "2nd"}, status=125)

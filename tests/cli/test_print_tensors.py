@@ -328,6 +328,4 @@ def test_a_real_model_reads_the_same_live_and_from_its_log(pytorch):
     assert pytorch.kspy("print", "--tensor=up.weight", pytorch.log).stdout.splitlines() == lines[:1]
 
     run = pytorch.trace(torch_on_mock(source), {"layer": "acts", "force": True})
-    assert run.messages[0].endswith(
-        f"--layer and the other filters left out all {len(lines)}. The closest layers were 'act', 'up'"
-    )
+    assert run.messages[0].endswith(f"--layer left out all {len(lines)}. The closest layers were 'act', 'up'")

@@ -64,7 +64,7 @@ def test_range_selects_launches(driver, name, tags):
 
 def test_a_range_that_matches_nothing_is_explained(mock):
     (message,) = mock.trace(ranged(STEPS), {"range": "step"}).messages
-    assert message.endswith("Among the ranges were 'NCCL:AllReduce', 'before CUDA', 'step 1', 'step 10'")
+    assert message.endswith("The closest ranges were 'step 1', 'step 10', 'before CUDA'")
     (message,) = mock.trace(script("launch_tags(1)"), {"range": "step", "force": True}).messages
     assert message.endswith("No launch was inside an NVTX range")
     assert "bad regular expression" in mock.kspy("run", "--range", "regex:(", "true", status=125).stderr

@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "analyze/builds/shell.h"
+#include "base/shell.h"
 
 namespace kspy::analyze {
 

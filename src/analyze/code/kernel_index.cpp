@@ -144,7 +144,9 @@ ImagesBySymbol images_of_file(const std::string& from, bool with_packed_cubins, 
   throw std::runtime_error(index.name + " " + why_no_kernels(binary::as_text(file->bytes()), found));
 }
 
-std::vector<Kernel> best_kernels(ImagesBySymbol by_symbol, const std::optional<binary::KernelQuery>& query) {
+// Throws if the query matches none.
+std::vector<Kernel> best_kernels(ImagesBySymbol by_symbol, const std::optional<binary::KernelQuery>& query,
+                                 const KernelIndex& index) {
   std::vector<ImagesBySymbol::value_type*> all;
   for (auto& entry : by_symbol) all.push_back(&entry);
   std::vector<binary::KernelName> names(all.size());
@@ -155,7 +157,12 @@ std::vector<Kernel> best_kernels(ImagesBySymbol by_symbol, const std::optional<b
   };
   if (query) std::ranges::for_each(query->best_of(names), keep);
   for (std::size_t at = 0; !query && at < all.size(); ++at) keep(at);
-  return kernels;
+  if (!query || !kernels.empty()) return kernels;
+  const std::string doubt = index.damage.empty() && !index.unread.empty()
+                                ? "it has code that cannot be read: " + index.unread
+                                : index.damage;
+  throw std::runtime_error(fmt::format("no kernel of {} matches '{}'{}{}. {}", index.name, query->text(),
+                                       doubt.empty() ? "" : ", but ", doubt, query->hint_among(names)));
 }
 
 std::optional<Choice::Rank> rank_of(const Variant& variant, const KernelImage& image,
@@ -185,13 +192,7 @@ KernelIndex::KernelIndex(const std::string& from, const std::optional<binary::Ke
       by_symbol[kernel.symbol].push_back({.logged = std::make_shared<LoggedKernel>(kernel)});
     if (by_symbol.empty()) throw std::runtime_error(name + " is a log with no kernels in it");
   }
-  kernels = best_kernels(std::move(by_symbol), query);
-  if (kernels.empty()) {
-    const std::string doubt =
-        damage.empty() && !unread.empty() ? "it has code that cannot be read: " + unread : damage;
-    throw std::runtime_error(fmt::format("no kernel of {} matches '{}'{}{}", name, query->text(),
-                                         doubt.empty() ? "" : ", but ", doubt));
-  }
+  kernels = best_kernels(std::move(by_symbol), query, *this);
   if (!is_log) return;
   // This comes last, so that no library is read for a kernel that was not asked for.
   const TickingProgress progress("looking for the code of " + name);

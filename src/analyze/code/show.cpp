@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <set>
 
-#include "analyze/builds/shell.h"
 #include "analyze/code/kernel_index.h"
 #include "base/messages.h"
+#include "base/shell.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "binary/line_table.h"

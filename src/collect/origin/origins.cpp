@@ -14,8 +14,6 @@ constexpr std::size_t kMaxDefinitions = 100'000;
 constexpr std::size_t kMaxUnwrittenBytes = 32'000'000;
 constexpr std::size_t kMaxStacks = 10'000;
 
-constexpr std::size_t kRangeNamesKept = 8;
-
 std::string_view take_text(std::string_view& texts) {
   const std::string_view text = texts.substr(0, texts.find('\0'));
   texts.remove_prefix(std::min(text.size() + 1, texts.size()));
@@ -195,7 +193,7 @@ std::shared_ptr<const NvtxRanges> OriginTable::read_ranges(std::string_view text
     const std::string& with_domain =
         ranges->names.emplace_back(domain.empty() ? std::string(name) : fmt::format("{}:{}", domain, name));
     for (const auto& query : options_.ranges) ranges->is_selected |= query.matches(name, with_domain);
-    if (range_names_.size() < kRangeNamesKept) range_names_.insert(with_domain);
+    if (!options_.ranges.empty()) range_names_.add(with_domain);
   }
   return ranges;
 }

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "base/suggestions.h"
 #include "binary/debug_info.h"
 #include "collect/launch.h"
 #include "collect/origin/xla.h"
@@ -70,7 +71,7 @@ class OriginTable {
 
   bool has_seen_operators() const { return has_seen_operators_; }
   // The first few, to help a user whose --range matches none.
-  const std::set<std::string>& range_names() const { return range_names_; }
+  const SeenNames& range_names() const { return range_names_; }
 
  private:
   struct Thread {
@@ -102,7 +103,7 @@ class OriginTable {
   std::map<std::uint32_t, std::vector<BackwardPass>> passes_;  // By thread, with the innermost pass last.
   std::string scratch_;
   bool has_seen_operators_ = false;
-  std::set<std::string> range_names_;
+  SeenNames range_names_;
 };
 
 }  // namespace kspy::collect

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace kspy::analyze {
+namespace kspy {
 
 using Words = std::vector<std::string>;
 
@@ -20,4 +20,4 @@ std::vector<ShellCommand> split_commands(std::string_view line);
 // Quotes only the words that need it.
 std::string join_words(const Words& words);
 
-}  // namespace kspy::analyze
+}  // namespace kspy

@@ -1,11 +1,11 @@
 // Splits a command line into words as a shell would, and quotes words for one.
-#include "analyze/builds/shell.h"
+#include "base/shell.h"
 
 #include <algorithm>
 #include <cctype>
 #include <utility>
 
-namespace kspy::analyze {
+namespace kspy {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r\n";
@@ -88,4 +88,4 @@ std::string join_words(const Words& words) {
   return line;
 }
 
-}  // namespace kspy::analyze
+}  // namespace kspy
