@@ -16,9 +16,10 @@ std::string as_argument(const std::string& path) {
 
 bool finds_exactly(const std::string& pattern, const std::vector<std::string>& paths) {
   glob_t found{};
-  const bool is_same = glob(pattern.c_str(), 0, nullptr, &found) == 0 &&
-                       std::ranges::is_permutation(std::span(found.gl_pathv, found.gl_pathc), paths,
-                                                   std::equal_to<std::string_view>());
+  const bool is_same =
+      glob(pattern.c_str(), 0, nullptr, &found) == 0 &&
+      std::ranges::is_permutation(std::span(found.gl_pathv, found.gl_pathc), paths,
+                                  [](std::string_view a, std::string_view b) { return a == b; });
   globfree(&found);
   return is_same;
 }
