@@ -204,6 +204,7 @@ def test_the_shape_and_the_scalars_can_be_changed(driver):
         ("--arg 0=1", "arg0 is not a scalar"),
         ("--arg 2=1.5", "'1.5' does not fit arg2"),
         ("--arg 2=2147483648", "does not fit arg2"),
+        ("--arg 3=1e99", "'1e99' does not fit arg3"),
         ("--arg 2", "NAME=VALUE"),
         ("--grid 1,2,3,4", "more than three"),
         ("--block 0", "from 1"),
@@ -258,6 +259,15 @@ def test_a_cu_file_with_an_include_a_flag_and_another_symbol(driver):
     edit(driver, "using Input = const float* __restrict__;", "headers/input.h")
     heading = '#include "input.h"\n__global__ void scaled(Input in, float* out, unsigned count, float factor)'
     trials(driver, "--with", edit(driver, source(heading=heading) + "int main() {}"), "--nvcc-flag=-Iheaders")
+
+
+def test_the_name_of_a_cu_file_stays_text(mock):
+    capture(mock)
+    (mock.folder / "a, $(touch ran)").mkdir()
+    edit(mock, source(), "a, $(touch ran)/beside.h")
+    trials(mock, "--with", edit(mock, '#include "beside.h"', "a, $(touch ran)/`touch ran` it's.cu"))
+    assert not (mock.folder / "ran").exists()
+    assert "has a double quote" in refusal(mock, "--with", edit(mock, source(), 'a"b.cu'))
 
 
 def test_templates(driver):

@@ -84,17 +84,21 @@ std::string compile_cuda(const Changes& changes, std::uint32_t architecture, con
   }
   std::ranges::copy(options_from_nvrtc(captured), std::back_inserter(nvcc.arguments));
   std::ranges::copy(changes.nvcc_flags, std::back_inserter(nvcc.arguments));
-  const auto compile = [&](std::initializer_list<std::string> inputs) {
-    Subprocess command = nvcc;
-    command.arguments.insert(command.arguments.end(), inputs);
+  // nvcc would hand the file's name to a shell, so it gets one that includes the file.
+  if (file.find_first_of("\"\n\r") != std::string::npos)
+    throw std::invalid_argument(file +
+                                " cannot be compiled, since its path has a double quote or a line break");
+  nvcc.arguments.push_back(scratch.path() / "edited.cu");
+  const auto compile = [&](const std::string& instances) {
+    write_file(nvcc.arguments.back(), fmt::format("#include \"{}\"\n{}", file, instances));
     try {
-      command.run(STDERR_FILENO);
+      nvcc.run(STDERR_FILENO);
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(fmt::format("{} does not compile: {}", changes.file, error.what()));
     }
     return text_of_file(cubin);
   };
-  std::string code = compile({file});
+  std::string code = compile("");
 
   const binary::Cubin compiled(binary::as_bytes(code));
   const std::vector<binary::KernelName> present(compiled.kernels().begin(), compiled.kernels().end());
@@ -106,9 +110,7 @@ std::string compile_cuda(const Changes& changes, std::uint32_t architecture, con
     if (is_named && std::ranges::count(present, kernel.name, &binary::KernelName::name) == 0)
       instances += instantiation_of(kernel, instances.size());
   }
-  if (instances.empty() || !changes.kernel.empty()) return code;
-  write_file(scratch.path() / "instances.cu", instances);
-  return compile({"-include", file, scratch.path() / "instances.cu"});
+  return instances.empty() || !changes.kernel.empty() ? code : compile(instances);
 }
 
 TritonAnswer compile_triton(const Changes& changes, std::uint32_t architecture,

@@ -44,8 +44,13 @@ std::optional<std::uint64_t> bits_for(std::string_view text, decode::Scalar scal
     const std::optional<double> real = all_as<double>(text);
     if (!real) return std::nullopt;
     if (scalar.size == sizeof(double)) return std::bit_cast<std::uint64_t>(*real);
-    return scalar.size == sizeof(float) ? std::bit_cast<std::uint32_t>(static_cast<float>(*real))
-                                        : nearest_bits(*real, scalar);
+    const std::uint64_t bits = scalar.size == sizeof(float)
+                                   ? std::bit_cast<std::uint32_t>(static_cast<float>(*real))
+                                   : nearest_bits(*real, scalar);
+    // No format rounds by as much.
+    const double error =
+        std::abs(decode::load_float(reinterpret_cast<const std::byte*>(&bits), scalar) - *real);
+    return error > std::max(std::abs(*real) / 4, 1.0) ? std::nullopt : std::optional(bits);
   }
   if (scalar.encoding == kBool && binary::is_among(text, {"true", "false"})) return text == "true" ? 1 : 0;
   const std::uint32_t unused_bits = 64 - 8 * scalar.size;
