@@ -6,21 +6,20 @@ source "$(dirname "$0")/setup.sh"
 
 seconds=${1:-180}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(fatbin cubin ptx name layouts events)
+((${#targets[@]})) ||
+  targets=(check print export capture events layouts sass ptx_body triton hlo fatbin cubin ptx name)
 
 set_up_tests
-install_packages clang libclang-rt-dev
-CC=clang CXX=clang++ build build-fuzz -DKSPY_TESTS=ON -DKSPY_SAMPLES=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+# Older ones cannot compile libstdc++'s ranges.
+install_packages clang-16 libclang-rt-16-dev
+CC=clang-16 CXX=clang++-16 build build-fuzz -DKSPY_TESTS=ON -DKSPY_SAMPLES=OFF \
+  -DKSPY_TEST_PROGRAMS="$root/build/programs" -DCMAKE_CXX_FLAGS_RELEASE='-O1 -D_GLIBCXX_ASSERTIONS' \
   -DKSPY_SANITIZE=fuzzer-no-link,address,undefined -- fuzzer
 cd "$root/build-fuzz"
 
+# The readers' warnings are dropped. What makes a target fail is saved here, as TARGET-crash-HASH or the like.
 for target in "${targets[@]}"; do
   mkdir -p "corpus/$target"
-  case $target in
-    fatbin | cubin | ptx) cp "$root"/build/programs/*."$target" "corpus/$target" ;;
-    layouts) cp "$root"/src/decode/layouts/*.json "corpus/$target" ;;
-    name) zstd -dc "$root"/tests/data/*.zst | jq -r '.mangled // empty' | sort -u | split -l 1 - "corpus/$target/" ;;
-  esac
-  FUZZ_TARGET=$target tests/fuzzer -max_total_time="$seconds" -max_len=65536 -timeout=10 -verbosity=0 \
-    -print_final_stats=1 "corpus/$target"
+  FUZZ_TARGET=$target FUZZ_SEEDS=corpus/$target tests/fuzzer -max_total_time="$seconds" -max_len=65536 -timeout=10 \
+    -close_fd_mask=2 -verbosity=0 -print_final_stats=1 -artifact_prefix="$target-" "corpus/$target"
 done

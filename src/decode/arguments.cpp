@@ -13,6 +13,7 @@ using binary::DebugValue;
 using binary::leading_number;  // A template argument may have a suffix, as in 2ul.
 
 constexpr int kMaxDepth = 16;
+constexpr std::size_t kMaxTypeBytes = std::size_t{1} << 20;
 constexpr std::size_t kMaxReadings = 16;
 
 // Types of this namespace exist only in layouts, so their names are never shown.
@@ -170,7 +171,12 @@ class LayoutResolver {
   std::vector<Field> readings_of(const std::string& type, int depth = 0) {
     if (std::optional<Field> number = Field::named(type)) return {std::move(*number)};
     std::vector<Field> readings;
-    if (depth > kMaxDepth || type.size() > (std::size_t{1} << 20) || budget_-- <= 0) return readings;
+    budget_ -= 1 + static_cast<std::int64_t>(type.size() / 4096);
+    if (depth > kMaxDepth || type.size() > kMaxTypeBytes || budget_ < 0) {
+      if (attempt_.problem.empty())
+        attempt_.problem = depth > kMaxDepth ? "its types nest more than 16 deep" : "its types are too large";
+      return readings;
+    }
     const Spelling spelling(binary::without_qualifiers(type));
     std::optional<std::size_t> built_in_entry;
     for (const TypeLayout& layout : layouts_.types) {
@@ -200,7 +206,7 @@ class LayoutResolver {
         continue;
       }
       field->name = member.name;
-      budget_ -= static_cast<int>(field->children.empty() ? 0 : field->size / 256);
+      budget_ -= field->children.empty() ? 0 : field->size / 256;
       readings.push_back(std::move(*field));
     }
     if (readings.empty()) fail(member, "has the unknown type " + substitute(member.type, variables));
@@ -349,7 +355,7 @@ class LayoutResolver {
 
   const Layouts& layouts_;
   Attempt attempt_;
-  int budget_ = 5000;
+  std::int64_t budget_ = 5000;
 };
 
 void make_scalar(Field& field, Encoding encoding) {

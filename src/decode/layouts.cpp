@@ -12,15 +12,17 @@ using Json = nlohmann::json;
 constexpr int kMaxNesting = 8;
 constexpr std::size_t kMaxDimensions = 8;
 constexpr std::size_t kMaxVariants = 256;
+constexpr std::size_t kMaxBytesOfVariants = std::size_t{16} << 20;
 
 // src/CMakeLists.txt lists the files in their order of precedence.
 constexpr std::array kBuiltIn = {
 #include "built_in_layouts.inc"
 };
 
+std::string shown(const Json& value) { return value.dump().substr(0, 40); }
+
 void allow_only(const Json& object, std::initializer_list<std::string_view> keys) {
-  if (!object.is_object())
-    throw std::invalid_argument("expected an object, and found " + object.dump().substr(0, 40));
+  if (!object.is_object()) throw std::invalid_argument("expected an object, and found " + shown(object));
   for (const auto& item : object.items()) {
     if (!binary::is_among(item.key(), keys)) throw std::invalid_argument("unknown key \"" + item.key() + '"');
   }
@@ -33,7 +35,7 @@ const Json& required(const Json& object, const std::string& key) {
 
 std::uint32_t small_number(const Json& value, const std::string& key) {
   if (!value.is_number_unsigned() || value.get<std::uint64_t>() > binary::kMaxParamBytes)
-    throw std::invalid_argument('"' + key + "\" is not a number from 0 to 32764");
+    throw std::invalid_argument('"' + key + "\" is " + shown(value) + ", and not an integer from 0 to 32764");
   return value;
 }
 
@@ -87,7 +89,9 @@ class EntryReader {
  private:
   std::string text(const Json& value) const {
     if (value.is_null()) return "";
-    return value.is_number_unsigned() ? value.dump() : substitute(value.get<std::string>(), choice_);
+    if (value.is_string()) return substitute(value.get<std::string>(), choice_);
+    if (value.is_number_unsigned()) return value.dump();
+    throw std::invalid_argument("expected a text or an integer from 0, and found " + shown(value));
   }
 
   // One value stands for a list of one.
@@ -166,19 +170,32 @@ class EntryReader {
   const Variables& choice_;
 };
 
-// Every combination of the values that `where` lists.
-std::vector<Variables> choices_of(const Json& entry) {
-  std::vector<Variables> choices(1);
-  const Json where = entry.is_object() ? entry.value("where", Json::object()) : Json::object();
-  for (const auto& [name, values] : where.get_ref<const Json::object_t&>()) {
+// Every combination of the values that `where` lists. `room` shrinks by the most that they take, written out.
+std::vector<Variables> choices_of(const Json& entry, std::size_t& room) {
+  if (!entry.contains("where")) return {Variables()};
+  std::map<std::string, std::vector<std::string>> where;
+  std::size_t count = 1, longest = 0, names = 0;
+  for (const auto& [name, values] : entry["where"].get_ref<const Json::object_t&>()) {
     if (values.empty()) throw std::invalid_argument(R"("where" gives no value for )" + name);
-    if (choices.size() * values.size() > kMaxVariants)
-      throw std::invalid_argument(R"("where" gives more than 256 variants)");
-    std::vector<Variables> longer;
-    for (const Variables& choice : choices) {
-      for (const Json& value : values) longer.emplace_back(choice)[name] = variable_value(value);
-    }
-    choices = std::move(longer);
+    count *= values.size();
+    if (count > kMaxVariants) throw std::invalid_argument(R"("where" gives more than 256 variants)");
+    names += name.size();
+    for (const Json& value : values)
+      longest = std::max(longest, where[name].emplace_back(variable_value(value)).size());
+  }
+  Json variant = entry;
+  variant.erase("where");
+  const std::string text = variant.dump();
+  const std::size_t holes = std::ranges::count(text, '$') + where.size();
+  const std::size_t size = count * (text.size() + names + holes * longest);
+  if (size > room) throw std::invalid_argument(R"(the variants of "where" take more than 16 MiB in all)");
+  room -= size;
+
+  std::vector<Variables> choices(count);
+  for (const auto& [name, values] : where) {
+    count /= values.size();
+    for (std::size_t index = 0; index < choices.size(); ++index)
+      choices[index][name] = values[index / count % values.size()];
   }
   return choices;
 }
@@ -189,14 +206,15 @@ std::string reason(const std::exception& error) {
 }
 
 template <typename Layout>
-void add_section(const Json& file, const std::string& section, std::vector<Layout>& layouts) {
+void add_section(const Json& file, const std::string& section, std::vector<Layout>& layouts,
+                 std::size_t& room) {
   const Json entries = file.value(section, Json::array());
   if (!entries.is_array()) throw std::invalid_argument('"' + section + "\" is not a list");
   std::vector<Layout> added;
   for (std::size_t index = 0; index < entries.size(); ++index) {
     try {
       const std::size_t number = layouts.size() + added.size();
-      for (const Variables& choice : choices_of(entries[index]))
+      for (const Variables& choice : choices_of(entries[index], room))
         EntryReader(number, choice).read(entries[index], added);
     } catch (const std::exception& error) {
       throw std::invalid_argument(section + "[" + std::to_string(index) + "]: " + reason(error));
@@ -209,20 +227,27 @@ void add_section(const Json& file, const std::string& section, std::vector<Layou
 
 void Layouts::add(std::string_view json) {
   if (json.size() > kMaxLayoutFileBytes) throw std::invalid_argument("it is larger than 4 MiB");
-  const auto limit_nesting = [](int depth, Json::parse_event_t, const Json&) {
-    if (depth > kMaxNesting) throw std::invalid_argument("it nests deeper than 8 levels");
-    return true;
+  if (json.starts_with("\xFF\xFE") || json.starts_with("\xFE\xFF"))
+    throw std::invalid_argument("this is UTF-16. Save it as UTF-8");
+  // A pass of its own, which keeps nothing: with a callback, a list of objects takes quadratic time to keep.
+  const auto limit_nesting = [](int depth, Json::parse_event_t event, const Json&) {
+    using enum Json::parse_event_t;
+    if ((event == object_start || event == array_start) && depth >= kMaxNesting)
+      throw std::invalid_argument("it nests deeper than 8 levels");
+    return false;
   };
   Json file;
   try {
-    file = Json::parse(json, limit_nesting, true, true);
+    std::ignore = Json::parse(json, limit_nesting, true, true);
+    file = Json::parse(json, nullptr, true, true);
   } catch (const Json::exception& error) {
     throw std::invalid_argument(reason(error));
   }
   allow_only(file, {"types", "kernels", "functors"});
-  add_section(file, "types", types);
-  add_section(file, "kernels", kernels);
-  add_section(file, "functors", functors);
+  std::size_t room = kMaxBytesOfVariants;
+  add_section(file, "types", types, room);
+  add_section(file, "kernels", kernels, room);
+  add_section(file, "functors", functors, room);
 }
 
 Layouts Layouts::built_in() {

@@ -67,8 +67,11 @@ std::optional<Variables> TypePattern::match(const Spelling& spelling) const {
 }
 
 std::string substitute(std::string_view text, const Variables& variables) {
+  // A type that names itself with many holes would grow by that factor at each level.
+  constexpr std::size_t kMaxFilledBytes = std::size_t{2} << 20;
   std::string result;
-  for (std::size_t hole = 0; (hole = text.find('$')) != std::string_view::npos;) {
+  for (std::size_t hole = 0;
+       result.size() < kMaxFilledBytes && (hole = text.find('$')) != std::string_view::npos;) {
     const auto* end = std::find_if_not(text.begin() + hole + 1, text.end(),
                                        [](unsigned char c) { return std::isalnum(c) != 0; });
     const auto value = variables.find(std::string_view(text.begin() + hole + 1, end));

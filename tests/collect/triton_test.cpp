@@ -4,26 +4,15 @@
 
 #include <random>
 
+#include "support/python_values.h"
+
 namespace kspy::collect {
 namespace {
 
+using test::python_list;
+using test::python_text;
+using test::python_value;
 using wire::PythonKind;
-
-std::string python_value(PythonKind kind, const std::string& name, std::size_t bits) {
-  const wire::PythonValue header{kind, static_cast<std::uint32_t>(name.size()),
-                                 static_cast<std::int64_t>(bits)};
-  return std::string(binary::as_text(wire::bytes_of(header))) + name;
-}
-
-std::string python_text(const std::string& name, const std::string& text) {
-  return python_value(PythonKind::kText, name, text.size()) + text;
-}
-
-std::string python_list(const std::string& name, const std::vector<std::string>& items) {
-  std::string bytes = python_value(PythonKind::kList, name, items.size());
-  for (const std::string& item : items) bytes += item;
-  return bytes;
-}
 
 // As under PyTorch 2.4: keys are indices, a folded integer keeps its type, and there is no scratch.
 std::string old_triton_values(const std::string& last_type) {

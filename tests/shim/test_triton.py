@@ -294,3 +294,12 @@ def test_a_long_constant_is_cut_and_starts_no_garbage_collection(mock):
     size = kernel_of(run, run.launches[0])["constants"][0]
     assert (len(size["fields"]), size["truncated"], is_enabled) == (16, True, "True")
     assert int(runs) < 1000 or sys.version_info < (3, 10)
+
+
+def test_constants_of_over_4_mib_name_nothing(mock):
+    (mock.folder / "compiler").mkdir()
+    (mock.folder / "compiler/compiler.py").write_text(COMPILER.replace("0.5}", "['x' * 1000] * 5000}"))
+    library = shutil.copy(PROGRAMS / "libmock_c10.so", mock.folder / "libtriton.so")
+    run = mock.trace([sys.executable, mock.folder / "compiler/compiler.py", library])
+    assert "constants" not in kernel_of(run, run.launches[0])
+    assert [notice["kind"] for notice in of_type(run.records, "notice")] == ["triton"]

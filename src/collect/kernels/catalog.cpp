@@ -173,8 +173,10 @@ void KernelCatalog::read_uses(const Kernel& kernel) {
 }
 
 void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& triton) {
-  if (!layouts_) {
-    layouts_ = decode::Layouts::built_in();
+  // Never destroyed, since kspy may exit while a thread still serves a process.
+  static const decode::Layouts& built_in = *new decode::Layouts(decode::Layouts::built_in());
+  if (!layouts_ && !options_.layout_files.empty()) {
+    layouts_ = built_in;
     for (const std::string& file : options_.layout_files) layouts_->add(file);
   }
   const wire::KernelEvent& event = kernel.event;
@@ -185,7 +187,7 @@ void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& 
     return images_.open(event.image).ptx_params(symbol, event.architecture);
   };
   const decode::TypeSources sources{
-      *layouts_,
+      layouts_ ? *layouts_ : built_in,
       or_nothing([&] { return images_.open(event.image).debug_params(symbol, event.architecture); }),
       [&] { return or_nothing(read_ptx_params); },
       [this](const std::string& complaint) {
