@@ -172,11 +172,11 @@ class LayoutResolver {
     if (std::optional<Field> number = Field::named(type)) return {std::move(*number)};
     std::vector<Field> readings;
     budget_ -= 1 + static_cast<std::int64_t>(type.size() / 4096);
-    if (depth > kMaxDepth || type.size() > kMaxTypeBytes || budget_ < 0) {
-      if (attempt_.problem.empty())
-        attempt_.problem = depth > kMaxDepth ? "its types nest more than 16 deep" : "its types are too large";
+    if (const std::string_view problem = why_unreadable(type, depth); !problem.empty()) {
+      if (attempt_.problem.empty()) attempt_.problem = problem;
       return readings;
     }
+    open_types_.push_back(type);
     const Spelling spelling(binary::without_qualifiers(type));
     std::optional<std::size_t> built_in_entry;
     for (const TypeLayout& layout : layouts_.types) {
@@ -192,6 +192,7 @@ class LayoutResolver {
         add_reading(readings, std::move(field));
       }
     }
+    open_types_.pop_back();
     return readings;
   }
 
@@ -246,6 +247,12 @@ class LayoutResolver {
   }
 
  private:
+  std::string_view why_unreadable(std::string_view type, int depth) const {
+    if (depth > kMaxDepth) return "its types nest more than 16 deep";
+    if (type.size() > kMaxTypeBytes || budget_ < 0) return "its types are too large";
+    return binary::is_among(type, open_types_) ? "a type contains itself" : "";
+  }
+
   bool fail(const MemberLayout& member, const std::string& problem) {
     if (attempt_.problem.empty()) attempt_.problem = '"' + member.name + "\" " + problem;
     return false;
@@ -355,6 +362,7 @@ class LayoutResolver {
 
   const Layouts& layouts_;
   Attempt attempt_;
+  std::vector<std::string_view> open_types_;  // Those that are being read, outermost first.
   std::int64_t budget_ = 5000;
 };
 

@@ -122,10 +122,10 @@ void reader(benchmark::State& state, const char* name, const std::function<std::
   state.counters["peak_MB"] = peak_megabytes();
 }
 
-#define READER(target, unit, usual, ...)                         \
-  BENCHMARK_CAPTURE(reader, target / unit, #target, __VA_ARGS__) \
-      ->Arg(usual)                                               \
-      ->Arg(10L * (usual))                                       \
+#define READER(target, unit, usual, ...)                           \
+  BENCHMARK_CAPTURE(reader, target##_##unit, #target, __VA_ARGS__) \
+      ->Arg(usual)                                                 \
+      ->Arg(10L * (usual))                                         \
       ->Unit(benchmark::kMillisecond)
 
 READER(check, launches, 10'000,

@@ -118,8 +118,9 @@ def growing():
         (formula(100), None),
         (formula(101), "is no formula"),
         (growing(), "too large"),
+        ([span_as({"type": "Span"}, {"type": "Span"})] * 2, "contains itself"),
     ],
-    ids=["deep", "too deep", "long", "too long", "exploding"],
+    ids=["deep", "too deep", "long", "too long", "exploding", "circular"],
 )
 def test_layouts_as_they_are_applied(mock, entries, problem):
     (mock.folder / "my.json").write_text(types(*entries))
