@@ -157,10 +157,10 @@
   KSPY_TWINS(X, cuMemPrefetchAsync, ,               8000, hold_up_stream, Word, Word, int, void*) \
   KSPY_TWINS(X, cuMemPrefetchAsync, _v2,           12020, hold_up_stream, Word, Word, Word, unsigned, void*) \
   \
-  KSPY_TWINS(X, cuStreamBeginCapture, ,            10000, begin_capture, CUstream) \
-  KSPY_TWINS(X, cuStreamBeginCapture, _v2,         10010, begin_capture, CUstream, int) \
-  KSPY_TWINS(X, cuStreamBeginCaptureToGraph, ,     12030, begin_capture, CUstream, void*, void*, void*, std::size_t, int) \
-  KSPY_TWINS(X, cuStreamBeginRecaptureToGraph, ,   13030, begin_capture, CUstream, int, void*, void*, void*) \
+  KSPY_TWINS(X, cuStreamBeginCapture, ,            10000, begin_capture) \
+  KSPY_TWINS(X, cuStreamBeginCapture, _v2,         10010, begin_capture, int) \
+  KSPY_TWINS(X, cuStreamBeginCaptureToGraph, ,     12030, begin_capture, void*, void*, void*, std::size_t, int) \
+  KSPY_TWINS(X, cuStreamBeginRecaptureToGraph, ,   13030, begin_capture, int, void*, void*, void*) \
   KSPY_TWINS(X, cuStreamBeginCaptureToCig, ,       13010, begin_cig_capture, CUstream, void*) \
   KSPY_TWINS(X, cuStreamEndCapture, ,              10000, end_capture) \
   X(cuGraphAddKernelNode,                          10000, note_new_node, void*, void*, std::size_t, void*) \

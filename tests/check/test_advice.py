@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness import findings_in, of_type, parse, script
 
 
@@ -111,6 +113,21 @@ def test_a_slow_loader_after_a_wait_needs_no_times(tracer):
     busy = job.advice(tracer)[0]
     assert (busy["kind"], busy["count"], busy["lost_ns"]) == ("host_busy", 4, 40_000_000)
     assert busy["message"].endswith("while the host went from train.py:11 to train.py:10")
+
+
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_slow_start_does_not_hide_a_slow_loader(tracer, is_timed):
+    job = Timeline(is_timed)
+    job.launch(2)
+    job.launch(2)
+    job.now += 5_000_000
+    for _ in range(10):
+        job.launch(10)
+        job.synchronize(11)
+        job.now += 10_000
+    assert [each for each in summary(job.advice(tracer)) if each[0] == "host_busy"] == [
+        ("host_busy", "11", 9)
+    ]
 
 
 def test_a_host_that_runs_ahead_of_the_gpu_gets_no_advice(tracer):

@@ -214,6 +214,26 @@ PAIRS = {
         "run('fill_columns', S, data, 64, 32, grid=16, block=32)",
         "-A",
     ),
+    "columns by a mask": (
+        "run('fill_masked', S, data, 0, 32, grid=16, block=64)",
+        "run('fill_masked', S, data, 32, 64, grid=16, block=64)",
+        "-A",
+    ),
+    "columns that two blocks read": (
+        "run('read_left_twice', S, data, result, grid=8, block=32)",
+        "run('fill_columns', S, data, 64, 32, grid=4, block=32)",
+        "--",
+    ),
+    "behind a kernel's flag": (
+        "run('produce', S, data, COUNT); run('tally', S, other)",
+        "run('consume_on_flag', S, other, data, result)",
+        "-E",
+    ),
+    "behind the host's flag": (
+        "run('produce', S, data, COUNT)",
+        "run('consume_on_flag', S, host, data, result)",
+        "EE",
+    ),
     "a copy of the other half": (
         "copy('HtoD', data, pinned(), BYTES // 2, on=S)",
         "run('add_one', S, data, COUNT // 2, grid=4)",
@@ -381,6 +401,15 @@ def test_a_launch_on_freed_memory(mock):
     assert (stale["related"][2]["role"], stale["related"][2]["label"]) == ("uses it too", "copy")
 
 
+@pytest.mark.parametrize("count", [0, 1024])
+def test_a_freed_pointer_in_a_struct_counts_if_it_is_followed(mock, count):
+    run = trace(mock, f"call('cuMemFree_v2', data)\nrun('produce_span', first, span(data, {count}))\n")
+    assert [each["message"] for each in errors_in(run.records)] == [
+        "produce_span writes buf1, which has been freed"
+    ] * (count > 0)
+    assert unchecked_in(run) == {}
+
+
 def test_another_processs_memory_where_a_freed_buffer_was(mock):
     body = """
         call("cuMemFree_v2", data)
@@ -467,6 +496,52 @@ def test_pytorchs_operators_say_what_they_touch(pytorch, earlier, later, verdict
     found = findings_in(run.records)
     assert [(each["kind"], each["severity"]) for each in found] == ([("race", verdict)] if verdict else [])
     assert all("float32[" in each["message"] and "wait_stream" in each["remedy"] for each in found)
+
+
+def test_the_default_stream_is_named(pytorch):
+    source = """
+        x = torch.ones(8)
+        with launching(stream=make("cuStreamCreate", 1)):
+            x.zero_()
+        with launching():
+            x.sum()
+    """
+    (race,) = findings_in(pytorch.trace(torch_on_mock(source), {"check": True}).records)
+    assert "on the default stream, and nothing" in race["message"]
+    assert race["remedy"].endswith("torch.cuda.default_stream().wait_stream(other)")
+
+
+def test_pytorch_fills_its_seed_before_a_capture_and_before_a_replay(pytorch):
+    source = """
+        seed, side = on_gpu(torch.ones(1)), make("cuStreamCreate", 1)
+        with launching(stream=side):
+            seed.fill_(0)
+        executable = instantiate(capture(side, lambda: launch_on(seed, stream=side)))
+        with launching():
+            seed.fill_(0)
+        call("cuGraphLaunch", executable, None)
+    """
+    assert findings_in(pytorch.trace(torch_on_mock(source), {"check": True}).records) == []
+
+
+def test_a_library_that_begins_with_a_memset_on_a_stream_of_its_own(pytorch):
+    source = """
+        import functools, mock_gpu
+        first, second = make("cuStreamCreate", 1), make("cuStreamCreate", 1)
+        x = on_gpu(torch.ones(8))
+        start = ctypes.c_void_p(x.data_ptr())
+        params = pointers([start] * POINTERS)
+        calls = [
+            functools.partial(library.cuMemsetD32Async, start, 0, ctypes.c_size_t(4), first),
+            functools.partial(library.cuLaunchKernel, operate, 1, 1, 1, 1, 1, 1, 0, second, params, None),
+        ]
+        mock_gpu.launch_on = lambda *_: [each() for each in calls]
+        with launching():
+            x.zero_()
+    """
+    run = pytorch.trace(torch_on_mock(source), {"check": True})
+    assert [each["label"] for each in of_type(run.records, "work")] == ["memset", "operate"]
+    assert findings_in(run.records) == []
 
 
 TRITON = """

@@ -99,6 +99,19 @@ TEST(ThreadSampler, ClaimsNoAddressThatDependsOnWhatItCannotKnow) {
             "escapes; write all 0+1; ");
 }
 
+TEST(ThreadSampler, FollowsTheMaskOfAnAsynchronousCopy) {
+  const auto read_by = [](std::string_view rest, std::uint64_t input) {
+    return sampled(fmt::format(".entry k(.param .u64 p, .param .u32 n) {{ ld.param.u64 %rd1, [p]; "
+                               "ld.param.u32 %r2, [n]; cp.async.cg.shared.global [%r1], [%rd1+32], 16{}; }}",
+                               rest),
+                   "k", {input}, {{1, 1, 1}, {1, 1, 1}});
+  };
+  EXPECT_EQ(read_by("", 0), "read all 32+16; ");
+  EXPECT_EQ(read_by(", %r2", 8), "read all 32+8; ");
+  EXPECT_EQ(read_by(", %r2", 0), "");
+  EXPECT_EQ(read_by(", %p1", 0), "read some; ");
+}
+
 TEST(ThreadSampler, SurvivesDamagedCode) {
   const std::string ptx = streams_ptx();
   const std::vector<std::string_view> kernels = binary::ptx_kernels(ptx);

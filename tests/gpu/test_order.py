@@ -75,7 +75,8 @@ def test_a_new_shape_is_a_late_load(tracer):
 
 
 WITH_STREAMS = [
-    (case, "native") for case in ["checkpointing", "reduce_overhead", "rows", "libraries_with_streams"]
+    (case, "native")
+    for case in ["checkpointing", "reduce_overhead", "graph_with_dropout", "rows", "libraries_with_streams"]
 ]
 WITH_STREAMS += [
     (case, each) for case in ["prefetching", "ddp", "backward_on_two_streams"] for each in ALLOCATORS

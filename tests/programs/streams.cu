@@ -52,3 +52,18 @@ struct Span {
 __global__ void produce_span(Span span) {
   if (thread_index() < span.size) span.data[thread_index()] = 1;
 }
+
+__global__ void fill_masked(float* matrix, unsigned first, unsigned end) {
+  if (threadIdx.x >= first && threadIdx.x < end) matrix[thread_index()] = 1;
+}
+
+// Two blocks read each half of a row.
+__global__ void read_left_twice(const float* matrix, float* out) {
+  out[thread_index()] = matrix[blockIdx.x / 2 * 2 * blockDim.x + threadIdx.x];
+}
+
+__global__ void consume_on_flag(const volatile int* flag, const float* in, float* out) {
+  while (*flag == 0) {
+  }
+  out[thread_index()] = in[thread_index()];
+}

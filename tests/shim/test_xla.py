@@ -179,6 +179,13 @@ GRAPH = """
     """
 
 
+def test_a_command_buffer_is_not_checked_for_races(mock):
+    replayed = [each for each in trace(mock, GRAPH, {"check": True}).records if each["type"] == "work"]
+    assert {each.get("skipped") for each in replayed} == {
+        "its memory is in XLA's pool, whose blocks kspy cannot see"
+    }
+
+
 def test_the_kernels_of_a_command_buffer_have_their_operations(mock):
     run = trace(mock, GRAPH)
     replayed = [launch for launch in run.launches if "graph" in launch]

@@ -23,6 +23,9 @@ SYMBOLS = {
     "tally": "_Z5tallyPj",
     "ignore_first": "_Z12ignore_firstPfS_",
     "produce_span": "_Z12produce_span4Span",
+    "fill_masked": "_Z11fill_maskedPfjj",
+    "read_left_twice": "_Z15read_left_twicePKfPf",
+    "consume_on_flag": "_Z15consume_on_flagPVKiPKfPf",
 }
 CODE = image(os.environ.get("TEST_STREAMS_IMAGE", "streams.fatbin"))
 kernels = {name: load(symbol, CODE) for name, symbol in SYMBOLS.items()}

@@ -16,7 +16,7 @@ struct Actor {
   Moment moment;
   std::uint64_t serial = 0;
   std::uint32_t branch = 0, place = 0;
-  bool is_from_pageable = false;
+  bool is_from_pageable = false, is_on_default_stream = false;
 };
 
 struct PastUse {

@@ -38,6 +38,7 @@ struct Line {
   record::Site site, until;  // A busy host is between two.
   std::string api, op;
   Loss by_host, by_gpu;
+  Loss in_all;  // Whether or not the GPU was idle.
 };
 
 record::Site site_of(const record::Ordered& call) { return {std::string(call.caller), call.stack_id}; }
@@ -56,7 +57,7 @@ std::string wait_text(const Line& line) {
   return line.op.empty() ? what : fmt::format("{} ({})", line.op, what);
 }
 
-std::string idle_remedy(const Line& line) {
+std::string_view idle_remedy(const Line& line) {
   const bool is_python = is_python_line(line.site.caller);
   switch (line.cause) {
     case Cause::kBusy:
@@ -92,6 +93,7 @@ class IdleCheck final : public Check {
   }
 
   void finish() override {
+    for (const auto& [key, line] : lines_) run_us_ -= is_start_up(line) ? line.in_all.us : 0;
     for (const bool is_busy : {false, true}) {
       std::vector<const Lines::value_type*> ranked;
       for (const auto& each : lines_) {
@@ -123,6 +125,7 @@ class IdleCheck final : public Check {
 
   void add_span(Line* line, std::int64_t end_us, bool costs_host) {
     if (line == nullptr || end_us <= until_us_) return;
+    line->in_all.add(elapsed_us(until_us_, end_us), launches_);
     if (costs_host) line->by_host.add(elapsed_us(until_us_, end_us), launches_);
     if (spans_.size() == kMaxSpans) spans_.pop_front();
     spans_.push_back({line, until_us_, end_us, launches_});
@@ -208,6 +211,12 @@ class IdleCheck final : public Check {
                                                        *launch.gpu_duration_ns / 1000));
   }
 
+  // Imports and the like take seconds, beside which a short run's steps would seem to lose nothing.
+  bool is_start_up(const Line& line) const {
+    return line.cause == Cause::kBusy && line.in_all.visits < kLeastVisits &&
+           line.in_all.latest_launches <= launches_ / 5;
+  }
+
   bool is_timed() const { return timed_ > launches_ / 2; }
   const Loss& loss_of(const Line& line) const { return is_timed() ? line.by_gpu : line.by_host; }
   double share_of(const Loss& loss) const {
@@ -217,6 +226,7 @@ class IdleCheck final : public Check {
   bool is_worth_saying(const Line& line) const {
     constexpr std::int64_t kLongUs = 1'000'000;
     const Loss& loss = loss_of(line);
+    if (is_start_up(line)) return false;
     if (loss.us >= kLongUs && share_of(loss) >= 0.1 && (is_timed() || line.cause == Cause::kBusy))
       return true;
     return loss.visits >= kLeastVisits && (line.cause != Cause::kBusy || share_of(loss) >= 0.02);

@@ -33,9 +33,10 @@ class LateLoadCheck final : public Check {
         add_launch(*work);
     } else if (const auto* sync = record.as<record::Sync>()) {
       arrive(*sync);
-    } else if (const auto* stack = record.as<record::Stack>()) {
-      if (benchmarks_.size() < kMaxPlaces && std::ranges::any_of(stack->frames, is_benchmark))
-        benchmarks_.insert(stack->id);
+    } else if (const auto* stack = record.as<record::Stack>();
+               stack != nullptr && benchmarks_.size() < kMaxPlaces &&
+               std::ranges::any_of(stack->frames, is_benchmark)) {
+      benchmarks_.insert(stack->id);
     }
   }
 

@@ -74,6 +74,17 @@ std::string_view verb_of(const PastUse& use) {
   return use.access == Access::kRead ? "reads" : use.access == Access::kUnknown ? "uses" : "writes";
 }
 
+std::string stream_of(const Actor& actor) {
+  return actor.is_on_default_stream ? "the default stream" : fmt::format("stream {}", actor.moment.stream);
+}
+
+// Where a wait would have to go.
+std::string line_of(const Actor& actor) {
+  const std::string& caller = actor.replayed_by ? actor.replayed_by->caller : actor.named.caller;
+  if (place_of(caller, "") == caller) return caller;
+  return actor.replayed_by ? "the graph's launch" : actor.named.label;
+}
+
 // The report of one pair of uses.
 class RaceReport {
  public:
@@ -109,15 +120,14 @@ class RaceReport {
 
  private:
   bool is_within_graph() const { return earlier_.actor->moment == later_.actor->moment; }
-  std::uint64_t first_stream() const { return earlier_.actor->moment.stream; }
-  std::uint64_t second_stream() const { return later_.actor->moment.stream; }
+  std::string first_stream() const { return stream_of(*earlier_.actor); }
+  std::string second_stream() const { return stream_of(*later_.actor); }
 
   std::string message() const {
     const std::string memory = memory_text(
         later_.buffer_id, later_.name.empty() && clash_ != Clash::kEarlyReuse ? earlier_.name : later_.name);
-    const std::string here = is_within_graph() ? "" : fmt::format(" on stream {}", second_stream());
-    const std::string there =
-        is_within_graph() ? " in another branch of the graph" : fmt::format(" on stream {}", first_stream());
+    const std::string here = is_within_graph() ? "" : " on " + second_stream();
+    const std::string there = is_within_graph() ? " in another branch of the graph" : " on " + first_stream();
     if (clash_ == Clash::kEarlyReuse) {
       return fmt::format(
           "{} {} {}{}, which the allocator has given out again while {} may still use it{}, as {}",
@@ -128,37 +138,36 @@ class RaceReport {
                        verb_of(later_), memory, here, first_.label, verb_of(earlier_), there);
   }
 
+  // Only PyTorch's own allocator reports its blocks, but an operator's tensor has a shape under any.
+  bool is_in_pytorch() const {
+    return is_python_line(second_.caller) &&
+           (later_.is_tensor || later_.name.ends_with(']') || earlier_.name.ends_with(']'));
+  }
+
   std::string remedy() const {
-    const auto line_of = [](const Actor& actor) {
-      const std::string& caller = actor.replayed_by ? actor.replayed_by->caller : actor.named.caller;
-      return place_of(caller, "") == caller ? caller
-             : actor.replayed_by            ? "the graph's launch"
-                                            : actor.named.label;
-    };
-    const std::string wait =
-        is_python_line(second_.caller) && later_.is_tensor
-            ? fmt::format(
-                  "Before {}, have stream {} wait for stream {}: "
-                  "torch.cuda.current_stream().wait_stream(other)",
-                  is_within_graph() ? second_.caller : line_of(*later_.actor), second_stream(),
-                  first_stream())
-            : fmt::format(
-                  "Call cudaEventRecord(event, stream {}) after {}, and cudaStreamWaitEvent(stream {}, "
-                  "event) before {}",
-                  first_stream(), line_of(*earlier_.actor), second_stream(), line_of(*later_.actor));
+    const Actor &first = *earlier_.actor, &second = *later_.actor;
     if (is_within_graph()) {
       return "Add an edge between the two nodes. In a graph capture, have the later one's stream wait for "
-             "the "
-             "other's, with wait_stream or cudaStreamWaitEvent";
+             "the other's, with wait_stream or cudaStreamWaitEvent";
     }
-    const bool is_freed_early = clash_ == Clash::kEarlyReuse ||
-                                (second_.label == record::Work::kFree && is_python_line(second_.caller));
-    if (!is_freed_early) return wait;
+    if (!is_in_pytorch()) {
+      const auto argument = [](const Actor& actor) {
+        return actor.is_on_default_stream ? "0" : stream_of(actor);
+      };
+      return fmt::format(
+          "Call cudaEventRecord(event, {}) after {}, and cudaStreamWaitEvent({}, event) before {}",
+          argument(first), line_of(first), argument(second), line_of(second));
+    }
+    const std::string_view awaited = first.is_on_default_stream ? "torch.cuda.default_stream()" : "other";
+    const std::string wait =
+        fmt::format("have {} wait for {}: torch.cuda.{}_stream().wait_stream({})", second_stream(),
+                    first_stream(), second.is_on_default_stream ? "default" : "current", awaited);
+    if (clash_ != Clash::kEarlyReuse && second_.label != record::Work::kFree)
+      return fmt::format("Before {}, {}", line_of(second), wait);
     return fmt::format(
-        "If the earlier tensor was not allocated on stream {0}, call tensor.record_stream(stream {0}) before "
-        "it is freed. "
-        "Or have stream {1} wait_stream for stream {0} before {2}",
-        first_stream(), second_stream(), line_of(*later_.actor));
+        "If the earlier tensor was not allocated on {}, call tensor.record_stream({}) before it is freed. "
+        "Or before {}, {}",
+        first_stream(), awaited, line_of(second), wait);
   }
 
   Clash clash_;
@@ -195,7 +204,8 @@ class RaceCheck final : public Check {
     const auto actor = std::make_shared<const Actor>(
         Actor{name_work(work), work.replayed_by, *moment, work.serial, work.branch, work.place,
               work.transfer == record::Work::kFromPageable &&
-                  work.api.find("Async") == std::string_view::npos && !work.graph});
+                  work.api.find("Async") == std::string_view::npos && !work.graph,
+              work.stream_kind == record::Ordered::kLegacy});
     const History::IsOrdered is_ordered = [&](const Actor& earlier) {
       if (earlier.moment != actor->moment) return ordering_.precedes(earlier.moment, actor->moment.stream);
       return earlier.branch == work.branch ||

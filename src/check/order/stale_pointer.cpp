@@ -11,7 +11,7 @@ bool is_stale(const record::Use& use) {
   return use.buffer && use.buffer->freed && use.extent != record::Use::kMaybe;
 }
 
-std::string stale_remedy(const record::Work& work) {
+std::string_view stale_remedy(const record::Work& work) {
   if (!work.graph)
     return "Free it only after its last use, and keep no raw pointer for longer than its owner";
   return is_python_line(work.caller)

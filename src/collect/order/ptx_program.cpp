@@ -36,6 +36,13 @@ std::pair<std::uint32_t, std::uint32_t> access_size(const PtxInstruction& instru
   return {std::min(bits, 128U) / 8 * (type.ends_with("x2") ? 2 : 1), count};
 }
 
+// A compare-and-swap in a loop is a lock or an update, among the launch's own threads.
+bool may_poll(const PtxInstruction& instruction) {
+  if (instruction.opcode == "atom") return !instruction.has(".cas");
+  return instruction.opcode == "ld" &&
+         (instruction.has(".volatile") || instruction.has(".acquire") || instruction.has(".relaxed"));
+}
+
 std::uint8_t relation_of(std::string_view modifier) {
   using Step = PtxStep;
   if (modifier == ".eq") return Step::kEqual;
@@ -142,9 +149,24 @@ class PtxCompiler {
       emit({.op = PtxStep::kEscape, .sources = {named(name)}});
   }
 
+  std::uint32_t size_of_access(const PtxInstruction& instruction) {
+    const std::vector<PtxOperand>& operands = instruction.operands;
+    if (instruction.opcode != "cp") {
+      const auto [size, count] = access_size(instruction);
+      return size > 0 ? literal(std::uint64_t{size} * count) : named("");
+    }
+    // The size of cp.async may be followed by how much of that it reads, which is Triton's mask, or by a
+    // predicate or a cache policy. Only the register's name tells those apart.
+    if (instruction.has(".bulk") || operands.size() < 3) return named("");
+    const PtxOperand& size = operands[std::min<std::size_t>(3, operands.size() - 1)];
+    const bool is_number =
+        size.names.empty() || (size.names[0].starts_with("%r") && !size.names[0].starts_with("%rd"));
+    return is_number ? source_of(size) : named("");
+  }
+
   void add_memory_instruction(const PtxInstruction& instruction) {
     const std::vector<PtxOperand>& operands = instruction.operands;
-    const auto [size, count] = access_size(instruction);
+    const std::uint32_t size = access_size(instruction).first;
     if (instruction.opcode == "ld" && instruction.has(".param") && operands.size() == 2 && size > 0 &&
         size <= 8) {
       const auto type = integer_type(instruction.modifiers.back());
@@ -172,8 +194,8 @@ class PtxCompiler {
               .access = use == kLoadedFrom ? PtxStep::kRead
                         : use == kStoredTo ? PtxStep::kWrite
                                            : PtxStep::kAtomic,
-              .sources = {named(operand.names[0])},
-              .size = instruction.opcode == "cp" ? 0 : size * count,
+              .may_poll = may_poll(instruction),
+              .sources = {named(operand.names[0]), size_of_access(instruction)},
               .offset = operand.number.value_or(0)});
       }
     }

@@ -54,11 +54,12 @@ struct PtxStep {
   std::uint8_t relation = 0;
   Access access = kRead;
   bool is_guard_negated = false;
+  bool may_poll = false;  // A load that is meant to see what other threads store meanwhile.
   // Registers. Number 0 holds 0, and each literal has one.
   std::uint32_t guard = 0, result = 0;
-  std::array<std::uint32_t, 3> sources{};
-  std::uint32_t size = 0;    // Of an access, or 0 if it is not known.
-  std::uint64_t offset = 0;  // From an address, or the step that a branch goes to.
+  std::array<std::uint32_t, 3> sources{};  // An access has its address and its size.
+  std::uint32_t size = 0;                  // Of a parameter.
+  std::uint64_t offset = 0;                // From an address, or the step that a branch goes to.
 };
 
 struct PtxProgram {

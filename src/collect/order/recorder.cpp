@@ -146,14 +146,38 @@ void OrderRecorder::read_code(const Launch& launch) {
     trace_.kernels.read_uses(*launch.kernel);
 }
 
+// An operator is known only from its first launch on, but a library may begin with copies on streams of its
+// own.
+void OrderRecorder::note_early_copy(const wire::WaitEvent& copy) {
+  if (copy.op.text().empty()) return;
+  if (early_copies_.size() >= kMaxOpenWaits) early_copies_.clear();
+  EarlyCopies& known = early_copies_[copy.call.tid];
+  const std::shared_ptr<Stack> stack = trace_.origins.stack_of(copy.call.tid, copy.stack);
+  known = {stack, known.stack == stack && known.stream != copy.call.stream ? wire::kUnknownStream
+                                                                           : copy.call.stream};
+}
+
+void OrderRecorder::note_first_stream(const Launch& launch) {
+  const auto copies = early_copies_.extract(launch.event.call.tid);
+  OperatorCall* call = launch.origin.tensors ? launch.origin.tensors->call.get() : nullptr;
+  if (call == nullptr || call->stream) return;
+  call->stream = launch.event.call.stream;
+  if (copies && copies.mapped().stack == launch.origin.stack && copies.mapped().stream != call->stream)
+    call->stream = call->first_lane = copies.mapped().stream;
+}
+
 void OrderRecorder::on_launch(const Launch& launch) {
   read_code(launch);
-  if (const TensorScope* scope = launch.origin.tensors.get();
-      scope != nullptr && scope->call && !scope->call->stream)
-    scope->call->stream = launch.event.call.stream;
+  note_first_stream(launch);
   if (launch.is_graph_capture()) return void(launch.kernel->has_run = true);
   devices_.insert(launch.event.call.device);
-  post(launch.origin.tensors ? launch.origin.tensors->call : nullptr, &OrderRecorder::write_launch, launch);
+  const std::shared_ptr<OperatorCall> call = launch.origin.tensors ? launch.origin.tensors->call : nullptr;
+  const std::vector<Binding> freed = freed_words_of(launch, trace_.buffers);
+  if (freed.empty()) return post(call, &OrderRecorder::write_launch, launch);
+  Launch suspect = launch;
+  suspect.bindings.insert(suspect.bindings.end(), freed.begin(), freed.end());
+  std::ranges::sort(suspect.bindings, {}, &Binding::offset);
+  post(call, &OrderRecorder::write_launch, suspect);
 }
 
 void OrderRecorder::post_sync(const wire::WaitEvent& call, std::string_view action,
@@ -191,6 +215,7 @@ void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call&
   if (open == waits_.end()) return;
   const wire::WaitEvent& wait = open->second;
   devices_.insert(call.device);
+  note_early_copy(wait);
   Work work;
   work.label = transfer.kind();
   const bool is_to_host =
@@ -270,9 +295,9 @@ void OrderRecorder::on_event(const wire::Event& event) {
              wait && event.kind == kWait && waits_.size() < kMaxOpenWaits) {
     // A free waits for all streams, unless the memory is from a stream-ordered pool.
     const Buffer* freed = trace_.buffers.find_allocation(wait->handle);
+    const bool is_from_pool = freed != nullptr && freed->lifetime && freed->lifetime->is_stream_ordered;
     if (wait->awaited != wire::Awaited::kFree ||
-        (!is_asynchronous(*wait) && wait->handle != 0 &&
-         !(freed != nullptr && freed->lifetime && freed->lifetime->is_stream_ordered)))
+        (!is_asynchronous(*wait) && wait->handle != 0 && !is_from_pool))
       waits_[wait->call.tid] = *wait;
   }
 }
@@ -314,8 +339,10 @@ void OrderRecorder::on_node(const GraphNode& node, const Launch* launch) {
   Branches::Place place = replay_.order->branches.place_of(node.event.node);
   const auto [known, is_new] = replay_.order->uses.try_emplace(&node);
   if (is_new && launch != nullptr) {
-    read_code(node.launch);
-    known->second = uses_of(node.launch, place.branch);
+    // XLA's nodes have their origin only in a replay.
+    const Launch& captured = launch->origin.hlo ? *launch : node.launch;
+    read_code(captured);
+    known->second = uses_of(captured, place.branch);
   } else if (is_new) {
     known->second = uses_of(node.transfer);
   }

@@ -44,6 +44,11 @@ class OrderRecorder {
     GraphOrder* order = nullptr;  // Null outside a replay.
     std::shared_ptr<Stack> stack;
   };
+  // Those that a thread has made within one of ATen's operators, since its last launch.
+  struct EarlyCopies {
+    std::shared_ptr<Stack> stack;
+    std::uint64_t stream = 0;  // kUnknownStream if there are several.
+  };
   struct Waiting {
     std::shared_ptr<const OperatorCall> call;
     std::int64_t since_us;
@@ -57,6 +62,8 @@ class OrderRecorder {
   void post_sync(const wire::WaitEvent& call, std::string_view action,
                  std::optional<std::uint64_t> wait_ns = {});
   void read_code(const Launch& launch);
+  void note_first_stream(const Launch& launch);
+  void note_early_copy(const wire::WaitEvent& copy);
   void on_wait_end(const wire::WaitEndEvent& event);
   void on_order(const wire::OrderEvent& event);
   void sync_around_copy(const wire::WaitEvent& wait, const BoundTransfer& transfer,
@@ -78,8 +85,9 @@ class OrderRecorder {
 
   TraceState& trace_;
   std::deque<Waiting> queue_;
-  std::unordered_map<std::uint32_t, wire::WaitEvent> waits_;  // By thread.
-  std::unordered_map<std::uint64_t, Branches> staged_;        // These two by executable graph.
+  std::unordered_map<std::uint32_t, wire::WaitEvent> waits_;  // These two by thread.
+  std::unordered_map<std::uint32_t, EarlyCopies> early_copies_;
+  std::unordered_map<std::uint64_t, Branches> staged_;  // These two by executable graph.
   std::unordered_map<std::uint64_t, GraphOrder> graphs_;
   Replay replay_;
   std::set<std::int16_t> devices_;

@@ -73,6 +73,7 @@ struct ThreadAccesses {
 };
 
 struct ThreadResult {
+  std::uint64_t block = 0;
   std::vector<std::array<ThreadAccesses, PtxStep::kAccessCount>> by_pointer;
   bool has_loop = false;
 };
@@ -86,6 +87,7 @@ class ThreadRun {
       : program_(program), steps_(program.steps), params_(params), pointers_(pointers), touches_(touches) {}
 
   ThreadResult run(const wire::Shape& shape, std::uint64_t block, std::uint64_t thread) {
+    result_ = {block, decltype(result_.by_pointer)(pointers_.size())};
     registers_ = program_.registers;
     registers_[PtxProgram::kLane] = {thread % 32, PtxValue::kKnown};
     for (std::uint32_t axis = 0; axis < 3; ++axis) {
@@ -96,7 +98,6 @@ class ThreadRun {
       thread /= shape.block[axis];
       block /= shape.grid[axis];
     }
-    result_ = {decltype(result_.by_pointer)(pointers_.size())};
     is_visited_.assign(steps_.size(), false);
     work_left_ = 16 * steps_.size();
     for (open_ = {0}; !open_.empty();) follow(open_.extract(open_.begin()).value());
@@ -130,6 +131,7 @@ class ThreadRun {
       if (step.op < PtxStep::kBranch) {
         carry_out(step, is_sure && open_.empty());
       } else if (step.op == PtxStep::kBranch && step.offset < steps_.size() && is_visited_[step.offset]) {
+        if (!is_sure || step.guard == 0) note_if_polling(step.offset, at);
         leave_loop(at, step.offset);
         if (step.guard == 0) return;
       } else {
@@ -137,6 +139,20 @@ class ThreadRun {
         if (is_sure) return;
       }
     }
+  }
+
+  // Such a loop does nothing but load one word again and again.
+  void note_if_polling(std::size_t first, std::size_t last) {
+    const std::span loop = std::span(steps_).subspan(first, last - std::min(first, last));
+    const auto load = std::ranges::find(loop, PtxStep::kAccess, &PtxStep::op);
+    if (load == loop.end() || !load->may_poll) return;
+    const auto does_more = [&](const PtxStep& step) {
+      return step.op == PtxStep::kAccess ? !step.may_poll
+                                         : step.op < PtxStep::kAccess && step.result == load->sources[0];
+    };
+    if (const std::int16_t pointer = registers_[load->sources[0]].pointer;
+        pointer >= 0 && std::ranges::none_of(loop, does_more))
+      touches_[static_cast<std::size_t>(pointer)].is_polled = true;
   }
 
   // Skips the later rounds, after which any of its exits may be taken.
@@ -181,12 +197,13 @@ class ThreadRun {
   }
 
   void access(const PtxStep& step, const PtxValue& address, bool is_certain) {
+    const PtxValue& size = registers_[step.sources[1]];
     const std::int16_t pointer =
-        address.is_in_params && step.size > 0 ? PtxValue::kNoPointer : pointer_in(address);
-    if (pointer < 0) return;
+        address.is_in_params && size.is_known() ? PtxValue::kNoPointer : pointer_in(address);
+    if (pointer < 0 || (size.is_known() && size.bits == 0)) return;
     ThreadAccesses& accesses = result_.by_pointer[static_cast<std::size_t>(pointer)][step.access];
-    const ByteRange range{address.bits + step.offset, step.size};
-    if (!address.is_known() || range.end() <= range.address) {
+    const ByteRange range{address.bits + step.offset, size.bits};
+    if (!address.is_known() || !size.is_known() || range.end() <= range.address) {
       accesses.has_unknown_address = true;
     } else if (is_certain) {
       accesses.certain.push_back(range);
@@ -247,19 +264,37 @@ class ThreadRun {
   ThreadResult result_;
 };
 
-// The first two threads, one in the middle, the first of the last block, and the last.
-using ThreadSamples = std::array<ThreadResult, 5>;
+std::uint64_t volume_of(const std::array<std::uint32_t, 3>& size) {
+  return std::uint64_t{size[0]} * size[1] * size[2];
+}
+
+// Blocks, and threads within them: those where a bounds check or a mask would show.
+std::set<std::pair<std::uint64_t, std::uint64_t>> threads_to_sample(const wire::Shape& shape) {
+  const std::uint64_t last_block = volume_of(shape.grid) - 1, last_thread = volume_of(shape.block) - 1;
+  return {{0, 0},
+          {0, std::min<std::uint64_t>(1, last_thread)},
+          {0, shape.block[0] - 1},
+          {0, last_thread},
+          {std::min<std::uint64_t>(1, last_block), 0},
+          {shape.grid[0] - 1, last_thread},
+          {last_block / 2, (last_thread + 1) / 2},
+          {last_block, 0},
+          {last_block, last_thread}};
+}
 
 class AccessSummary {
  public:
-  AccessSummary(const ThreadSamples& threads, std::size_t pointer, std::size_t access) {
-    for (std::size_t index = 0; index < threads.size(); ++index) {
-      const ThreadAccesses& each = *(by_thread_[index] = &threads[index].by_pointer[pointer][access]);
+  // The threads are in order.
+  AccessSummary(std::span<const ThreadResult> threads, std::size_t pointer, std::size_t access)
+      : is_write_(access == PtxStep::kWrite) {
+    for (const ThreadResult& thread : threads) {
+      const ThreadAccesses& each = *by_thread_.emplace_back(&thread.by_pointer[pointer][access]);
       if (!each.certain.empty())
         certain_ = hull_of(certain_, hull_of(each.certain.front(), each.certain.back()));
+      if (thread.block == 0) in_first_block_ = certain_;
       conditional_ = hull_of(conditional_, each.conditional);
       has_unknown_address_ = has_unknown_address_ || each.has_unknown_address;
-      has_loop_ = has_loop_ || threads[index].has_loop;
+      has_loop_ = has_loop_ || thread.has_loop;
     }
   }
 
@@ -284,43 +319,46 @@ class AccessSummary {
     }
     if (!is_dense || has_loop_ || has_unknown_address_ || conditional_.size > 0) {
       touches.push_back({access, Use::kMaybe});
-    } else if (const std::uint64_t bytes = blocks * block_size * bytes_of_first(); bytes > certain_.size) {
+    } else if (const std::uint64_t bytes = blocks * block_size * bytes_of(by_thread_[0]);
+               bytes > certain_.size) {
       // The last thread is past the end, which lies somewhere in the last block.
       touches.push_back({access, Use::kMaybe, ByteRange{certain_.end(), bytes - certain_.size}});
     }
   }
 
  private:
-  std::uint64_t bytes_of_first() const {
+  static std::uint64_t bytes_of(const ThreadAccesses* thread) {
     std::uint64_t bytes = 0;
-    for (const ByteRange range : by_thread_[0]->certain) bytes += range.size;
+    for (const ByteRange range : thread->certain) bytes += range.size;
     return bytes;
   }
 
   // Neighbouring threads touch neighbouring bytes, and all of them together have just enough.
   bool fills_hull(std::uint64_t blocks, std::uint64_t block_size) const {
-    const std::vector<ByteRange>&first = by_thread_[0]->certain, &second = by_thread_[1]->certain;
-    if (first.empty() || second.empty()) return false;
-    if (blocks * block_size == 1) return first.size() == 1;
-    const __uint128_t bytes = __uint128_t{blocks} * block_size * bytes_of_first();
-    return first[0].end() == second[0].address && bytes >= certain_.size &&
-           bytes - certain_.size < block_size * bytes_of_first();
+    const std::vector<ByteRange>& first = by_thread_[0]->certain;
+    if (by_thread_.size() == 1) return first.size() == 1;
+    const std::vector<ByteRange>& second = by_thread_[1]->certain;
+    if (first.empty() || second.empty() || first[0].end() != second[0].address) return false;
+    // A mask that is not at the end leaves a hole.
+    if (!std::ranges::is_sorted(by_thread_, std::greater(), bytes_of)) return false;
+    // Many threads may read one byte, as those of a GEMM do, so then their number proves nothing.
+    const std::uint64_t block_bytes = block_size * bytes_of(by_thread_[0]);
+    if (!is_write_ && blocks > 1 && in_first_block_.size != block_bytes) return false;
+    const __uint128_t bytes = __uint128_t{blocks} * block_bytes;
+    return bytes >= certain_.size && bytes - certain_.size < block_bytes;
   }
 
-  std::array<const ThreadAccesses*, std::tuple_size_v<ThreadSamples>> by_thread_{};
-  ByteRange certain_, conditional_;
+  bool is_write_;
+  std::vector<const ThreadAccesses*> by_thread_;
+  ByteRange certain_, conditional_, in_first_block_;
   bool has_unknown_address_ = false, has_loop_ = false;
 };
-
-std::uint64_t volume_of(const std::array<std::uint32_t, 3>& size) {
-  return std::uint64_t{size[0]} * size[1] * size[2];
-}
 
 }  // namespace
 
 const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wire::Bytes params,
                                                    std::span<const std::uint32_t> pointers) {
-  constexpr std::size_t kRememberedBytes = std::size_t{64} << 10, kBytesOfTouches = 512;
+  constexpr std::size_t kRememberedBytes = std::size_t{256} << 10, kBytesOfTouches = 512;
   std::string key(binary::as_text(params));
   key.append(binary::as_text(wire::bytes_of(shape.grid)))
       .append(binary::as_text(wire::bytes_of(shape.block)))
@@ -333,11 +371,9 @@ const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wir
   if (blocks == 0 || block_size == 0) return touches;
 
   ThreadRun run(program_, params, pointers, touches);
-  const std::uint64_t second = std::min<std::uint64_t>(1, blocks * block_size - 1);
-  const ThreadSamples threads = {run.run(shape, 0, 0),
-                                 run.run(shape, second / block_size, second % block_size),
-                                 run.run(shape, (blocks - 1) / 2, block_size / 2),
-                                 run.run(shape, blocks - 1, 0), run.run(shape, blocks - 1, block_size - 1)};
+  std::vector<ThreadResult> threads;
+  for (const auto& [block, thread] : threads_to_sample(shape))
+    threads.push_back(run.run(shape, block, thread));
   constexpr std::array kAccesses = {record::Use::kRead, record::Use::kWrite, record::Use::kAtomic};
   for (std::size_t pointer = 0; pointer < pointers.size(); ++pointer) {
     for (std::size_t access = 0; access < kAccesses.size(); ++access)

@@ -22,6 +22,7 @@ struct Touch {
 struct Touches {
   std::vector<Touch> known;  // Empty if none of those threads has used the pointer.
   bool escapes = false;      // It goes where it cannot be followed, as into a call.
+  bool is_polled = false;    // A thread spins until the memory there changes.
 };
 
 class ThreadSampler {

@@ -197,11 +197,20 @@ class LaunchUses {
         code != nullptr && code->sampler
             ? &code->sampler->touches(launch_.event.shape, without_padding(), offsets)
             : nullptr;
+    bool awaits_kernel = false;
     launch_.for_each_binding([&](std::size_t index, const decode::Field& field) {
       const Given given = describe(launch_.bindings[index], field, tensors[index]);
-      touches != nullptr && !(*touches)[index].escapes ? add_touches(given, (*touches)[index].known)
-                                                       : add_by_signature(given);
+      const Touches* sampled =
+          touches != nullptr && !(*touches)[index].escapes ? &(*touches)[index] : nullptr;
+      if (given.binding.buffer.is_freed && !field.is_pointer()) return add_freed_word(given, sampled);
+      sampled != nullptr ? add_touches(given, sampled->known) : add_by_signature(given);
+      awaits_kernel =
+          awaits_kernel || (sampled != nullptr && sampled->is_polled && !given.binding.buffer.is_host());
     });
+    // The flag may be what orders it after another stream's kernel.
+    for (BoundUse& use : uses_.known) {
+      if (awaits_kernel && !use.bound.is_freed) use.extent = Use::kMaybe;
+    }
   }
 
   // The gaps between the parameters hold whatever was in the ring, so equal launches would seem to differ.
@@ -229,6 +238,15 @@ class LaunchUses {
     }
   }
 
+  // A struct's unused members hold stale pointers, and an end points to the next buffer. So only an address
+  // that has been worked out counts.
+  void add_freed_word(const Given& given, const Touches* sampled) {
+    if (sampled == nullptr) return;
+    std::vector<Touch> placed = sampled->known;
+    std::erase_if(placed, [](const Touch& touch) { return !touch.range; });
+    if (!placed.empty()) add_touches(given, placed);
+  }
+
   // A kernel that stores, and has only one pointer that it may store through.
   bool is_only_output(const decode::Field& pointer) const {
     bool is_only = launch_.kernel->uses && launch_.kernel->uses->stores_plainly && pointer.is_pointer();
@@ -241,7 +259,21 @@ class LaunchUses {
     return is_only;
   }
 
-  // No argument could be an offset from the pointer, or else there is a thread for each element.
+  // One of the numbers, or the product of two, is that of the elements, which the allocator has rounded up.
+  static bool has_count(std::span<const std::uint64_t> numbers, std::uint64_t elements) {
+    const auto is_count = [&](std::uint64_t number) {
+      constexpr std::uint64_t kMostPadding = 256;
+      return number <= elements && elements - number <= std::min(kMostPadding, elements / 4);
+    };
+    for (std::size_t index = 0; index < numbers.size(); ++index) {
+      const auto makes_count = [&](std::uint64_t other) { return is_count(numbers[index] * other); };
+      if (makes_count(1) || std::ranges::any_of(numbers.first(index), makes_count)) return true;
+    }
+    return false;
+  }
+
+  // No argument could be an offset from the pointer, or else there is a thread for each element, and no sign
+  // that a range masks some.
   bool starts_at_pointer(const Given& given) const {
     const std::optional<decode::NumericType> element = given.field.pointee.element_in(launch_.arguments());
     const std::uint64_t elements = given.reach.bounds().size / (element ? element->size() : 1);
@@ -250,9 +282,11 @@ class LaunchUses {
     for (std::size_t axis = 0; axis < 3; ++axis)
       threads *= std::uint64_t{shape.grid[axis]} * shape.block[axis];
     bool has_offset = false;
+    std::vector<std::uint64_t> numbers;
     launch_.for_each_leaf([&](const decode::Field& field) {
       if (field.is_integer() && field.size <= sizeof(std::uint64_t)) {
         const std::uint64_t number = decode::load_unsigned(&launch_.params[field.offset], field.size);
+        if (number > 0 && number <= elements) numbers.push_back(number);
         has_offset = has_offset || (number > 0 && number < elements);
       } else if (field.is_pointer()) {
         // It may list the elements to use.
@@ -263,7 +297,8 @@ class LaunchUses {
         has_offset = has_offset || field.kind == decode::Field::Kind::kOpaque || field.numeric.is_vector;
       }
     });
-    return element && (threads >= elements || !has_offset);
+    return element &&
+           (!has_offset || (threads >= elements && (numbers.empty() || has_count(numbers, elements))));
   }
 
   // A library cuts its workspace into pieces, and may pass one that it does not need and that is not there.
@@ -295,6 +330,22 @@ class LaunchUses {
 }  // namespace
 
 bool is_explained(const Launch& launch) { return launch.gemm || launch.origin.hlo || is_aten(launch); }
+
+std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffers) {
+  std::vector<Binding> found;
+  if (is_explained(launch) || !launch.kernel->uses || !launch.kernel->uses->sampler) return found;
+  constexpr std::uint32_t kWord = decode::kAddressSize;
+  launch.for_each_leaf([&](const decode::Field& field) {
+    for (std::uint32_t offset = (field.offset + kWord - 1) / kWord * kWord;
+         offset + kWord <= field.offset + field.size; offset += kWord) {
+      const Buffer* buffer = buffers.find(launch.word_at(offset));
+      if (buffer != nullptr && buffer->is_freed &&
+          std::ranges::count(launch.bindings, offset, &Binding::offset) == 0)
+        found.push_back({offset, *buffer});
+    }
+  });
+  return found;
+}
 
 Uses uses_of(const Launch& launch, std::uint64_t lane) { return LaunchUses(launch, lane).find(); }
 

@@ -26,6 +26,10 @@ struct Uses {
 // One of ATen's operators or a GEMM says what the launch uses, so its code need not be read.
 bool is_explained(const Launch& launch);
 
+// The words that point to freed memory, and have no binding since they may be no pointers. Only of a kernel
+// whose code can tell that.
+std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffers);
+
 // `lane` is its stream, or its branch of a graph. Call this once for each launch, in order, when its operator
 // has returned.
 Uses uses_of(const Launch& launch, std::uint64_t lane);

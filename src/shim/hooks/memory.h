@@ -108,7 +108,11 @@ inline void free_reservation(Before, std::uint64_t address, std::size_t size) {
 inline std::atomic<int> open_captures;
 inline std::atomic<bool> have_captures_overlapped;  // Then a tensor could belong to either graph.
 
-inline CUresult begin_capture(Real real) {
+inline CUresult begin_capture(Real real, CUstream stream) {
+  // PyTorch has just filled its generator's seed and offset on this stream, and fills them again on that of a
+  // replay, with no wait. That race is none that a program could mend, and a whole capture lies in between.
+  if (torch.has_values)
+    report_order(real.symbol, OrderCall::kSignal, explicit_stream(stream, real.null_means));
   expect_captures();
   const CUresult result = real();
   if (result == CUDA_SUCCESS && ++open_captures > 1) have_captures_overlapped = true;

@@ -55,6 +55,17 @@ def reduce_overhead():
     train(torch.compile(model, mode="reduce-overhead"))
 
 
+def graph_with_dropout():
+    """PyTorch fills its generator's seed on the capture's stream, and again on the replay's."""
+    x, graph = torch.randn(64, 256, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            model(x)
+    graph.replay()
+    torch.cuda.synchronize()
+
+
 def rows():
     x, index = torch.zeros(128, 256, device="cuda"), torch.arange(128, device="cuda")
     weight = torch.randn(256, 256, device="cuda")
