@@ -87,17 +87,17 @@ void Overruns::add_victims(Breach& breach, std::int64_t time_us) const {
   std::uint64_t next = 0;
   for (std::uint64_t at = breach.range.address; at < breach.range.end(); at = next) {
     Victim victim;
-    std::optional<Buffer> buffer = buffer_then(at, time_us);
+    const std::optional<Buffer> there = buffer_then(at, time_us);
     // The rest of one of PyTorch's segments is free.
-    if (buffer && !buffer->is_tensor && anchor.buffer.is_tensor &&
-        buffer->range().overlaps(anchor.buffer.range()))
-      buffer.reset();
+    const bool is_segment = there && !there->is_tensor && anchor.buffer.is_tensor &&
+                            there->range().overlaps(anchor.buffer.range());
+    const Buffer* buffer = there && !is_segment ? &*there : nullptr;
     const std::optional<Buffer> rounded =
-        buffer ? buffer : buffer_then(at / wire::kAllocationGrain * wire::kAllocationGrain, time_us);
+        buffer_then(buffer != nullptr ? at : at / wire::kAllocationGrain * wire::kAllocationGrain, time_us);
     if (rounded && padding_of(*rounded).overlaps({at, 1})) {
       victim = {.buffer = rounded->describe(at), .unused = std::string(Victim::kPadding)};
       next = padding_of(*rounded).end();
-    } else if (buffer) {
+    } else if (buffer != nullptr) {
       victim.buffer = buffer->describe(at);
       next =
           std::min(padding_of(*buffer).address, buffer->is_tensor ? UINT64_MAX : boundary_then(at, time_us));
