@@ -27,7 +27,8 @@ class Text {
   std::size_t size() const { return size_; }
   void clear(std::size_t from = 0) { size_ = from; }
 
-  Text& operator<<(std::string_view text) {
+  // Inlined, so that the length of a key is a constant.
+  [[gnu::always_inline]] Text& operator<<(std::string_view text) {
     std::char_traits<char>::copy(room(text.size()), text.data(), text.size());
     size_ += text.size();
     return *this;
@@ -47,9 +48,10 @@ class Text {
   template <std::integral Integer>
   Text& operator<<(Integer number) {
     // Most of a launch's numbers have one digit.
-    return std::cmp_greater_equal(+number, 0) && std::cmp_less(+number, 10)
-               ? *this << static_cast<char>('0' + number)
-               : digits(number);
+    if (std::cmp_greater_equal(+number, 0) && std::cmp_less(+number, 10))
+      return *this << static_cast<char>('0' + number);
+    const auto bits = static_cast<std::uint64_t>(+number);
+    return std::cmp_less(+number, 0) ? (*this << '-').decimal(0 - bits) : decimal(bits);
   }
 
   // An integer that a double cannot hold becomes a string, since jq and JavaScript would round it.
@@ -96,10 +98,12 @@ class Text {
     return start + 1;
   }
 
-  void pointer(std::uint64_t address) { (*this << "\"0x").digits(address, 16) << '"'; }
+  void pointer(std::uint64_t address);
   void hex(std::span<const std::byte> bytes);
 
  private:
+  Text& decimal(std::uint64_t number);
+
   template <typename... Arguments>
   Text& digits(Arguments... arguments) {
     constexpr std::size_t kLongestNumber = 32;

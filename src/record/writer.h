@@ -49,6 +49,8 @@ template <typename T>
 bool has_plain_views(const T& object) {
   if constexpr (std::derived_from<T, KernelCall>) {
     return object.has_plain_views;
+  } else if constexpr (std::same_as<T, Buffer>) {
+    return object.kind == Buffer::kTensor || object.kind == Buffer::kAllocation;
   } else {
     return false;
   }
