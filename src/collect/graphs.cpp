@@ -199,9 +199,7 @@ const std::shared_ptr<const GraphKernels>& GraphTable::kernels_of(Graph& graph) 
   const GraphNode* outermost = nullptr;
   for (const GraphNode& node : graph.nodes) {
     if (node.event.depth == 0 || outermost == nullptr) outermost = &node;
-    if (node.kind() == NodeKind::kChild || node.kind() == NodeKind::kTransfer ||
-        node.kind() == NodeKind::kForeign)
-      continue;
+    if (!node.has_number()) continue;
     if (node.kind() == NodeKind::kKernel && node.is_enabled) {
       Launch launch = node.launch;
       launch.seq = all.kernels.size();

@@ -18,6 +18,11 @@ struct GraphNode {
   std::shared_ptr<const HloOperation> added_by;  // Known only outside child graphs.
 
   wire::NodeKind kind() const { return event.kind; }
+  // It counts among the graph's kernels, since it is one or may hide some.
+  bool has_number() const {
+    using enum wire::NodeKind;
+    return kind() != kChild && kind() != kTransfer && kind() != kForeign;
+  }
 };
 
 // The enabled kernels of a graph at one time. Replays share it until the graph or its buffers change.

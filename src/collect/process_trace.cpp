@@ -41,6 +41,27 @@ bool has_lost_memory(const BoundTransfer& transfer, const BufferMap& buffers) {
                                   is_lost(transfer.source, transfer.source_buffer));
 }
 
+bool was_refused(const wire::Event& event) {
+  return event.state == wire::SlotState::kDone && event.status != 0;
+}
+
+// Each replay of a GEMM is a GEMM of its own.
+class ReplayedGemms {
+ public:
+  std::shared_ptr<Gemm> of(const Gemm& captured, std::uint64_t& last_id) {
+    std::shared_ptr<Gemm>& gemm = gemms_[&captured];
+    if (!gemm) {
+      gemm = std::make_shared<Gemm>(captured);
+      gemm->id = ++last_id;
+      gemm->skip("");
+    }
+    return gemm;
+  }
+
+ private:
+  std::map<const Gemm*, std::shared_ptr<Gemm>> gemms_;
+};
+
 void count_wait(const Launch& launch, Coverage& coverage) {
   const Observation* seen = launch.observation.get();
   if (launch.was_awaited || (seen != nullptr && !seen->fault.empty())) return coverage.add_checked();
@@ -337,8 +358,7 @@ void ProcessTrace::on_replay(const wire::Event& event) {
   Graph* graph = state_.graphs.find(replayed.graph);
   if (state_.options.locate && replayed.call.capturing == 0) locate_replay(graph, replayed, time_us, event);
   if (graph != nullptr && !graph->is_stale) return replay(*graph, replayed, time_us, event);
-  const bool was_refused = event.state == wire::SlotState::kDone && event.status != 0;
-  if (!was_refused && !filter().is_paused())
+  if (!was_refused(event) && !filter().is_paused())
     add_blind_spot("unknown_graph", "a graph was replayed whose kernels kspy does not know");
 }
 
@@ -365,20 +385,9 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
   const bool times_all = state_.options.time && !filter().is_paused() &&
                          std::ranges::count(graph.nodes, kChild, &GraphNode::kind) > 0;
   state_.graphs.begin_replay(graph);
-  const bool runs = call.capturing == 0 && (event.state != wire::SlotState::kDone || event.status == 0);
-  OrderRecorder* order = runs ? state_.order.get() : nullptr;
+  OrderRecorder* order = call.capturing == 0 && !was_refused(event) ? state_.order.get() : nullptr;
   if (order != nullptr) order->begin_replay(replayed, place);
-  // Each replay of a GEMM is a GEMM of its own.
-  std::map<const Gemm*, std::shared_ptr<Gemm>> gemms;
-  const auto gemm_of_replay = [&](const Gemm& captured) {
-    std::shared_ptr<Gemm>& gemm = gemms[&captured];
-    if (!gemm) {
-      gemm = std::make_shared<Gemm>(captured);
-      gemm->id = ++last_gemm_id_;
-      gemm->skip("");
-    }
-    return gemm;
-  };
+  ReplayedGemms gemms;
   const GraphNode* outermost = nullptr;  // The node at hand, or the child graph that it is in.
   const auto replay_kernel = [&](const GraphNode& node) {
     Launch& launch = launch_ = node.launch;
@@ -386,22 +395,23 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     launch.time_us = time_us;
     launch.graph = place;
     state_.origins.take_replay(launch.origin, origin, outermost->added_by);
-    if (launch.gemm) launch.gemm = gemm_of_replay(*launch.gemm);
+    if (launch.gemm) launch.gemm = gemms.of(*launch.gemm, last_gemm_id_);
     if (graph.has_changed_buffers) state_.graphs.refresh(launch);
     state_.filter.admit(launch);
     if (order != nullptr) order->on_node(node, &launch);
     if (times_all && !launch.is_selected) times_.expect(launch, node.cupti_node);
     submit(launch, event, node.cupti_node);
   };
+  const auto replay_transfer = [&](const GraphNode& node) {
+    BoundTransfer transfer = node.transfer;
+    if (graph.has_changed_buffers) state_.graphs.refresh(transfer);
+    if (order != nullptr) order->on_node(node, nullptr);
+    on_transfer(transfer, call, event.position, place);
+  };
   for (const GraphNode& node : graph.nodes) {
     if (node.event.depth == 0 || outermost == nullptr) outermost = &node;
-    if (node.kind() == kTransfer && node.is_enabled) {
-      BoundTransfer transfer = node.transfer;
-      if (graph.has_changed_buffers) state_.graphs.refresh(transfer);
-      if (order != nullptr) order->on_node(node, nullptr);
-      on_transfer(transfer, call, event.position, place);
-    }
-    if (node.kind() == kChild || node.kind() == kTransfer || node.kind() == kForeign) continue;
+    if (node.kind() == kTransfer && node.is_enabled) replay_transfer(node);
+    if (!node.has_number()) continue;
     if (node.kind() != kKernel) add_unseen_node(node.kind(), place);
     if (node.kind() == kKernel && node.is_enabled) replay_kernel(node);
     ++place.node;

@@ -410,6 +410,12 @@ def test_a_freed_pointer_in_a_struct_counts_if_it_is_followed(mock, count):
     assert unchecked_in(run) == {}
 
 
+@pytest.mark.parametrize("image", ["streams.fatbin", "streams.cubin"])
+def test_freed_memory_in_a_parameter_of_no_type(mock, image):
+    run = trace(mock, 'call("cuMemFree_v2", data)\nrun("produce_in_c", first, data)\n', image=image)
+    assert [(each["kind"], each["seq"]) for each in errors_in(run.records)] == [("stale_pointer", 0)]
+
+
 def test_another_processs_memory_where_a_freed_buffer_was(mock):
     body = """
         call("cuMemFree_v2", data)

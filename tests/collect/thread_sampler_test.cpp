@@ -115,7 +115,7 @@ TEST(ThreadSampler, FollowsTheMaskOfAnAsynchronousCopy) {
 TEST(ThreadSampler, SurvivesDamagedCode) {
   const std::string ptx = streams_ptx();
   const std::vector<std::string_view> kernels = binary::ptx_kernels(ptx);
-  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
+  std::mt19937 random(7);
   int read = 0;
   for (int round = 0; round < 300; ++round) {
     std::string damaged = ptx;

@@ -44,6 +44,9 @@ __global__ void tally(unsigned* counter) { atomicAdd(counter, 1); }
 
 __global__ void ignore_first(float* /*unused*/, float* out) { out[thread_index()] = 1; }
 
+// Its name does not say that it takes a pointer.
+extern "C" __global__ void produce_in_c(float* out) { out[thread_index()] = 1; }
+
 struct Span {
   int size;
   float* data;

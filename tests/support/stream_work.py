@@ -22,6 +22,7 @@ SYMBOLS = {
     "copy_positive": "_Z13copy_positivePKfPf",
     "tally": "_Z5tallyPj",
     "ignore_first": "_Z12ignore_firstPfS_",
+    "produce_in_c": "produce_in_c",
     "produce_span": "_Z12produce_span4Span",
     "fill_masked": "_Z11fill_maskedPfjj",
     "read_left_twice": "_Z15read_left_twicePKfPf",

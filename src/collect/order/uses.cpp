@@ -239,9 +239,9 @@ class LaunchUses {
   }
 
   // A struct's unused members hold stale pointers, and an end points to the next buffer. So only an address
-  // that has been worked out counts.
+  // that has been worked out counts, or without PTX a whole parameter.
   void add_freed_word(const Given& given, const Touches* sampled) {
-    if (sampled == nullptr) return;
+    if (sampled == nullptr) return add_by_signature(given);
     std::vector<Touch> placed = sampled->known;
     std::erase_if(placed, [](const Touch& touch) { return !touch.range; });
     if (!placed.empty()) add_touches(given, placed);
@@ -333,7 +333,7 @@ bool is_explained(const Launch& launch) { return launch.gemm || launch.origin.hl
 
 std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffers) {
   std::vector<Binding> found;
-  if (is_explained(launch) || !launch.kernel->uses || !launch.kernel->uses->sampler) return found;
+  if (is_explained(launch) || !launch.kernel->uses || !launch.has_arguments()) return found;
   constexpr std::uint32_t kWord = decode::kAddressSize;
   launch.for_each_leaf([&](const decode::Field& field) {
     for (std::uint32_t offset = (field.offset + kWord - 1) / kWord * kWord;
