@@ -18,8 +18,9 @@ CC=clang-16 CXX=clang++-16 build build-fuzz -DKSPY_TESTS=ON -DKSPY_SAMPLES=OFF \
 cd "$root/build-fuzz"
 
 # The readers' warnings are dropped. What makes a target fail is saved here, as TARGET-crash-HASH or the like.
+# With this much code, the entropic schedule takes most of the time.
 for target in "${targets[@]}"; do
   mkdir -p "corpus/$target"
   FUZZ_TARGET=$target FUZZ_SEEDS=corpus/$target tests/fuzzer -max_total_time="$seconds" -max_len=65536 -timeout=10 \
-    -close_fd_mask=2 -verbosity=0 -print_final_stats=1 -artifact_prefix="$target-" "corpus/$target"
+    -entropic=0 -close_fd_mask=2 -verbosity=0 -print_final_stats=1 -artifact_prefix="$target-" "corpus/$target"
 done

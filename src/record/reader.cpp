@@ -184,6 +184,8 @@ class Filler {
         successors[std::exchange(previous, at)] = static_cast<std::uint8_t>(at);
         // A table writes null for each field that a record lacked.
         if (field.form == nullptr || each.value.is_null()) break;
+        // The first `type` has chosen the struct, and Record::as() trusts it.
+        if (is_filled[at] && field.name == "type") break;
         is_filled[at] = fill(each.value, field.form(), static_cast<char*>(value) + field.offset);
         if (!is_filled[at] && misfit.empty()) misfit = field.name;
         break;

@@ -268,3 +268,11 @@ def test_odd_values_give_a_result_or_a_message(tracer, command):
         run = tracer.kspy(*command, save(tracer.log, records), status=None, errors="replace")
         assert run.status == 0 or (run.status == 2 and "log.jsonl:" in run.stderr), records
         assert "export" in command or "\x1b" not in run.stdout
+
+
+@pytest.mark.parametrize("second", ["end", "kernel", "finding"])
+def test_a_second_type_does_not_make_a_launch_another_record(tracer, second):
+    save(tracer.log, process([launch(status="CUDA_ERROR_INVALID_VALUE", grid=[0, 1, 1], args=[])]))
+    expected = tracer.kspy("check", tracer.log, status=None)
+    tracer.log.write_text(tracer.log.read_text().replace('"args":', f'"type":"{second}","args":'))
+    assert tracer.kspy("check", tracer.log, status=None) == expected

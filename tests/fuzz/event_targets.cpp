@@ -151,6 +151,7 @@ class SeedProgram {
         wire::Transfer{{kData}, {}, 16, 1, 1, 0, 4});
     for (const std::uint64_t node : {1, 2, 3})
       add(kEdges, wire::EdgesEvent{kGraphHandle, node, node == 3 ? 2U : 0U}, Three{1, 2});
+    add(kEdges, Three{8, 1, 0x0202'0000'0000});  // Its flags are neither 0 nor 1.
     add(kGraph, wire::GraphEvent{kGraphHandle});
     add(kGraphLaunch, wire::GraphLaunchEvent{call_on(1), kGraphHandle});
   }
