@@ -387,8 +387,11 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
   state_.graphs.begin_replay(graph);
   OrderRecorder* order = call.capturing == 0 && !was_refused(event) ? state_.order.get() : nullptr;
   if (order != nullptr) order->begin_replay(replayed, place);
+  const auto note_order = [order](const GraphNode& node, const Launch* launch) {
+    if (order != nullptr) order->on_node(node, launch);
+  };
   ReplayedGemms gemms;
-  const GraphNode* outermost = nullptr;  // The node at hand, or the child graph that it is in.
+  const GraphNode* outermost = graph.nodes.data();  // The node at hand, or the child graph that it is in.
   const auto replay_kernel = [&](const GraphNode& node) {
     Launch& launch = launch_ = node.launch;
     launch.event.call = call;
@@ -398,18 +401,18 @@ void ProcessTrace::replay(Graph& graph, const wire::GraphLaunchEvent& replayed, 
     if (launch.gemm) launch.gemm = gemms.of(*launch.gemm, last_gemm_id_);
     if (graph.has_changed_buffers) state_.graphs.refresh(launch);
     state_.filter.admit(launch);
-    if (order != nullptr) order->on_node(node, &launch);
+    note_order(node, &launch);
     if (times_all && !launch.is_selected) times_.expect(launch, node.cupti_node);
     submit(launch, event, node.cupti_node);
   };
   const auto replay_transfer = [&](const GraphNode& node) {
     BoundTransfer transfer = node.transfer;
     if (graph.has_changed_buffers) state_.graphs.refresh(transfer);
-    if (order != nullptr) order->on_node(node, nullptr);
+    note_order(node, nullptr);
     on_transfer(transfer, call, event.position, place);
   };
   for (const GraphNode& node : graph.nodes) {
-    if (node.event.depth == 0 || outermost == nullptr) outermost = &node;
+    if (node.event.depth == 0) outermost = &node;
     if (node.kind() == kTransfer && node.is_enabled) replay_transfer(node);
     if (!node.has_number()) continue;
     if (node.kind() != kKernel) add_unseen_node(node.kind(), place);

@@ -107,7 +107,7 @@ class Schedule {
     call.type = T::kType;
     call.serial = serial_++;
     if (!stream) return call;
-    call.stream = *stream;
+    call.stream = stream;
     call.stream_kind = streams_[*stream].kind;
     call.device = streams_[*stream].device;
     return call;

@@ -178,5 +178,5 @@ def test_the_debugger_stops_at_the_chosen_launch(debugger, through_script):
 
 def test_the_debugger_says_why_it_did_not_stop(debugger):
     run = debugger.kspy("debug", "--kernel", "absent", "--batch", *script("launch_tags(2)"))
-    assert "no stop" in run.stderr and "2 launches" in run.stderr
+    assert "there was no stop: --kernel left out all 2, since none matches" in run.stderr
     assert "--kernel" in debugger.kspy("debug", "true", status=2).stderr

@@ -123,5 +123,7 @@ def test_a_run_says_what_it_checked(driver):
         "1 because the filters or a pause left it out",
         "Not checked: hangs. Use kspy run --locate",
         "Not checked: NaNs. Use kspy run --check-finite",
+        "Not checked: races, stale pointers and idle time. Use kspy run --check",
+        "Not checked: stray writes. Use kspy run --check-bounds",
         "No findings",
     ]

@@ -34,7 +34,7 @@ TEST(Compare, TheToleranceScalesWithTheExpectedSide) {
 
 TEST(Compare, NoToleranceCoversANanOrAnInfinity) {
   const std::vector<float> odd = {kNotANumber, kEndless, -kEndless, 0};
-  const Tolerance any{1e30, kEndless};
+  const Tolerance any{1e30, std::numeric_limits<double>::infinity()};
   EXPECT_FALSE(
       compare_as<float>(kFloats, {-kNotANumber, kEndless, -kEndless, -0.0F}, odd, Tolerance()).worst);
   EXPECT_EQ(compare_as<float>(kFloats, {0, -kEndless, 1, kNotANumber}, odd, any).differing, 4);
