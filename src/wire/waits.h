@@ -70,8 +70,8 @@ struct EdgesEvent {
   std::uint64_t graph;
   std::uint64_t node;
   std::uint32_t count;
-  bool waits_outside;  // For an event, a value or a semaphore.
-  bool signals_outside;
+  std::uint8_t waits_outside;  // For an event, a value or a semaphore.
+  std::uint8_t signals_outside;
 };
 
 // A call has returned the error of a kernel. Sent once for each context.

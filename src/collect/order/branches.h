@@ -1,7 +1,6 @@
 // The order among the nodes of one graph, as chains of nodes that each depend on the one before.
 #pragma once
 
-#include <bit>
 #include <unordered_map>
 #include <vector>
 
@@ -21,9 +20,8 @@ class Branches {
 
   // Takes the handles of the nodes that it depends on, which have all been added.
   void add(const wire::EdgesEvent& node, wire::Bytes handles) {
-    // The program can write any byte to its ring.
-    waits_outside_ = waits_outside_ || std::bit_cast<std::uint8_t>(node.waits_outside) != 0;
-    signals_outside_ = signals_outside_ || std::bit_cast<std::uint8_t>(node.signals_outside) != 0;
+    waits_outside_ = waits_outside_ || node.waits_outside != 0;
+    signals_outside_ = signals_outside_ || node.signals_outside != 0;
     if (is_too_wide()) return;
     Place added{.place = static_cast<std::uint32_t>(places_.size() + 1),
                 .follows = std::vector<std::uint32_t>(ends_.size())};

@@ -131,7 +131,8 @@ class GraphSnapshot {
         std::ranges::copy(add_edges(child, before), std::back_inserter(before));
       ring_.send(wire::EventKind::kEdges,
                  wire::EdgesEvent{number_of(executable_), number_of(node), size_of(before),
-                                  waits_outside(type), signals_outside(type)},
+                                  static_cast<std::uint8_t>(waits_outside(type)),
+                                  static_cast<std::uint8_t>(signals_outside(type))},
                  before);
     }
     return nodes;
