@@ -64,7 +64,7 @@ std::optional<std::int32_t> Session::command(std::uint32_t request, const wire::
     // A thread that waits for room may hold a lock of CUDA's that this order needs. It has to give up then.
     if (std::cmp_less(ring_.stalled_ns() - stalled_before, 2 * wire::kWaitLimit)) ring_.show_life();
     if (const std::optional<std::int32_t> status = ring_.await_served(request, 20 * kMillisecond)) {
-      std::memcpy(answer.data(), ring_.bulk(), answer.size());
+      std::copy_n(ring_.bulk(), answer.size(), answer.data());
       return status;
     }
   }

@@ -20,6 +20,8 @@ def caps(megabytes):
         resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
         if "ASAN_OPTIONS" not in os.environ:  # ASan reserves terabytes.
             resource.setrlimit(resource.RLIMIT_DATA, (megabytes * MIB,) * 2)
+        else:  # It also gives each local of an inlined function a place of its own.
+            resource.setrlimit(resource.RLIMIT_STACK, (256 * MIB,) * 2)
 
     return apply
 

@@ -17,6 +17,7 @@ struct LaunchConfig {
 };
 
 std::atomic<std::uint64_t> last_stream_id = 12;
+std::atomic<std::uint64_t> last_event;
 std::atomic<Stream*> spare_stream;
 std::atomic<int> context_users;
 std::atomic<int> capture_queries;
@@ -143,7 +144,7 @@ Result cuGetErrorName(Result result, const char** name) {
   return *name = result == 700 ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "an error of the mock", 0;
 }
 Result cuTexObjectCreate(std::uint64_t* texture) { return *texture = 1, 0; }
-Result cuEventCreate(void** event) { return *event = new char, 0; }
+Result cuEventCreate(std::uint64_t* event) { return *event = ++last_event, 0; }
 Result cuEventRecord() { return 0; }
 Result cuEventDestroy_v2() { return 0; }
 Result cuStreamWaitEvent() { return 0; }
