@@ -18,6 +18,8 @@ void configure_launch(dim3 grid, dim3 block, size_t shared_bytes = 0, cudaStream
 void __trap();
 void __nanosleep(unsigned nanoseconds);
 void __syncthreads();
+int __syncthreads_or(int);
+long long clock64();
 void __threadfence_system();
 int __any_sync(unsigned lanes, int predicate);
 template <typename T>

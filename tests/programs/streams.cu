@@ -40,7 +40,7 @@ __global__ void copy_positive(const float* in, float* out) {
   if (in[thread_index()] > 0) out[thread_index()] = in[thread_index()];
 }
 
-__global__ void tally(unsigned* counter) { atomicAdd(counter, 1); }
+__global__ void tally(unsigned* counter) { atomicAdd(counter, 1U); }
 
 __global__ void ignore_first(float* /*unused*/, float* out) { out[thread_index()] = 1; }
 
