@@ -120,23 +120,14 @@ void OrderRecorder::write_launch(const Launch& launch) {
   write_work(work, launch);
 }
 
-void OrderRecorder::write_other(const Work& given, const wire::WaitEvent& call,
-                                const std::shared_ptr<Stack>& stack) {
-  Work work = given;
-  fill(work, call.call, stack);
-  work.api = call.function.text();
-  if (work.wait_ns) work.op = call.op.text();
-  trace_.log.add_order(trace_.log.author().sign(work, trace_.clock.to_unix_us(call.call.ticks)),
-                       trace_.writes_order());
-}
-
-void OrderRecorder::write_sync(const Sync& given, const wire::WaitEvent& call,
+template <typename Record>
+void OrderRecorder::write_call(const Record& given, const wire::WaitEvent& call,
                                const std::shared_ptr<Stack>& stack) {
-  Sync sync = given;
-  fill(sync, call.call, stack);
-  sync.api = call.function.text();
-  if (sync.wait_ns) sync.op = call.op.text();
-  trace_.log.add_order(trace_.log.author().sign(sync, trace_.clock.to_unix_us(call.call.ticks)),
+  Record record = given;
+  fill(record, call.call, stack);
+  record.api = call.function.text();
+  if (record.wait_ns) record.op = call.op.text();
+  trace_.log.add_order(trace_.log.author().sign(record, trace_.clock.to_unix_us(call.call.ticks)),
                        trace_.writes_order());
 }
 
@@ -186,7 +177,8 @@ void OrderRecorder::post_sync(const wire::WaitEvent& call, std::string_view acti
   sync.action = action;
   sync.wait_ns = wait_ns;
   if (call.awaited == wire::Awaited::kEvent) sync.event = record::Address(call.handle);
-  post(nullptr, &OrderRecorder::write_sync, sync, call, trace_.origins.stack_of(call.call.tid, call.stack));
+  post(nullptr, &OrderRecorder::write_call<Sync>, sync, call,
+       trace_.origins.stack_of(call.call.tid, call.stack));
 }
 
 // As in "API synchronization behavior", in CUDA's reference.
@@ -236,7 +228,8 @@ void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call&
   }
   add_uses(work, std::move(uses));
   sync_around_copy(wait, transfer, [&] {
-    post(nullptr, &OrderRecorder::write_other, work, wait, trace_.origins.stack_of(call.tid, wait.stack));
+    post(nullptr, &OrderRecorder::write_call<Work>, work, wait,
+         trace_.origins.stack_of(call.tid, wait.stack));
   });
 }
 
@@ -277,7 +270,7 @@ void OrderRecorder::on_order(const wire::OrderEvent& event) {
   BoundUse use = write_of(*buffer);
   use.bound.is_freed = false;
   add_uses(work, {std::move(use)});
-  post(nullptr, &OrderRecorder::write_other, work, call,
+  post(nullptr, &OrderRecorder::write_call<Work>, work, call,
        event.order == kAllocate ? buffer->lifetime->allocated_by
                                 : trace_.origins.stack_of(event.call.tid, event.stack));
 }
@@ -365,7 +358,7 @@ void OrderRecorder::on_node(const GraphNode& node, const Launch* launch) {
     return post(nullptr, &OrderRecorder::write_work, work, *launch);
   }
   work.label = node.transfer.kind();
-  post(nullptr, &OrderRecorder::write_other, work, call_of_replay(), replay_.stack);
+  post(nullptr, &OrderRecorder::write_call<Work>, work, call_of_replay(), replay_.stack);
 }
 
 void OrderRecorder::end_replay() {

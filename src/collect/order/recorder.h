@@ -79,9 +79,8 @@ class OrderRecorder {
             const Launch* launch = nullptr);
   void write_launch(const Launch& launch);
   void write_work(const record::Work& work, const Launch& launch);
-  void write_other(const record::Work& work, const wire::WaitEvent& call,
-                   const std::shared_ptr<Stack>& stack);
-  void write_sync(const record::Sync& sync, const wire::WaitEvent& call, const std::shared_ptr<Stack>& stack);
+  template <typename Record>
+  void write_call(const Record& given, const wire::WaitEvent& call, const std::shared_ptr<Stack>& stack);
 
   TraceState& trace_;
   std::deque<Waiting> queue_;
