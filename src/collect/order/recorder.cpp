@@ -181,44 +181,26 @@ void OrderRecorder::post_sync(const wire::WaitEvent& call, std::string_view acti
        trace_.origins.stack_of(call.call.tid, call.stack));
 }
 
-// As in "API synchronization behavior", in CUDA's reference.
-void OrderRecorder::sync_around_copy(const wire::WaitEvent& wait, const BoundTransfer& transfer,
-                                     const std::function<void()>& post_copy) {
-  const bool is_to_host = is_on_host(transfer.destination, transfer.destination_buffer);
-  const bool is_from_host = !transfer.is_memset() && is_on_host(transfer.source, transfer.source_buffer);
-  if (is_asynchronous(wait)) {
-    post_copy();
-    if (is_pageable(transfer.destination, transfer.destination_buffer) || (is_to_host && is_from_host))
-      post_sync(wait, Sync::kSynchronize);
-    return;
-  }
-  // A copy between two GPUs waits for both, and both wait for it.
-  const bool may_be_between_gpus = !transfer.is_memset() && !is_to_host && !is_from_host &&
-                                   (devices_.size() > 1 || wait.function.text().ends_with("Peer"));
-  const bool is_staged = !is_to_host && is_pageable(transfer.source, transfer.source_buffer);
-  if (may_be_between_gpus || is_staged)
-    post_sync(is_staged ? wait : for_all_streams(wait), Sync::kSynchronize);
-  post_copy();
-  if (may_be_between_gpus || is_to_host || (is_from_host && !is_staged)) post_sync(wait, Sync::kSynchronize);
-}
-
+// The waits are those of "API synchronization behavior", in CUDA's reference.
 void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call& call) {
   const auto open = waits_.find(call.tid);
   if (open == waits_.end()) return;
   const wire::WaitEvent& wait = open->second;
   devices_.insert(call.device);
   note_early_copy(wait);
+  const bool is_copy = !transfer.is_memset(), is_blocking = !is_asynchronous(wait);
+  const bool is_to_host = is_on_host(transfer.destination, transfer.destination_buffer);
+  const bool is_from_host = is_copy && is_on_host(transfer.source, transfer.source_buffer);
+  const bool is_to_pageable = is_pageable(transfer.destination, transfer.destination_buffer);
+  const bool is_staged = !is_to_host && is_pageable(transfer.source, transfer.source_buffer);
+  // A copy between two GPUs waits for both, and both wait for it.
+  const bool may_be_between_gpus = is_copy && !is_to_host && !is_from_host &&
+                                   (devices_.size() > 1 || wait.function.text().ends_with("Peer"));
   Work work;
   work.label = transfer.kind();
-  const bool is_to_host =
-      !transfer.is_memset() && is_on_host(transfer.destination, transfer.destination_buffer);
-  if (is_to_host) work.transfer = Work::kToHost;
-  if (!is_to_host && is_pageable(transfer.source, transfer.source_buffer))
-    work.transfer = Work::kFromPageable;
-  const bool is_blocking =
-      !is_asynchronous(wait) && (is_to_host || is_on_host(transfer.source, transfer.source_buffer));
-  if (is_blocking || work.transfer == Work::kFromPageable ||
-      is_pageable(transfer.destination, transfer.destination_buffer))
+  if (is_copy && is_to_host) work.transfer = Work::kToHost;
+  if (is_staged) work.transfer = Work::kFromPageable;
+  if ((is_blocking && is_copy && (is_to_host || is_from_host)) || is_staged || is_to_pageable)
     work.wait_ns = nanoseconds_between(wait.call.ticks, call.ticks);
   std::vector<BoundUse> uses = uses_of(transfer).known;
   // The operator's launches have claimed all of its tensors for their own stream.
@@ -227,10 +209,12 @@ void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call&
     for (BoundUse& use : uses) use.extent = record::Use::kMaybe;
   }
   add_uses(work, std::move(uses));
-  sync_around_copy(wait, transfer, [&] {
-    post(nullptr, &OrderRecorder::write_call<Work>, work, wait,
-         trace_.origins.stack_of(call.tid, wait.stack));
-  });
+  if (is_blocking && (may_be_between_gpus || is_staged))
+    post_sync(is_staged ? wait : for_all_streams(wait), Sync::kSynchronize);
+  post(nullptr, &OrderRecorder::write_call<Work>, work, wait, trace_.origins.stack_of(call.tid, wait.stack));
+  if (is_blocking ? may_be_between_gpus || is_to_host || (is_from_host && !is_staged)
+                  : is_to_pageable || (is_to_host && is_from_host))
+    post_sync(wait, Sync::kSynchronize);
 }
 
 std::uint64_t OrderRecorder::nanoseconds_between(std::uint64_t first_ticks, std::uint64_t last_ticks) const {

@@ -66,8 +66,6 @@ class OrderRecorder {
   void note_early_copy(const wire::WaitEvent& copy);
   void on_wait_end(const wire::WaitEndEvent& event);
   void on_order(const wire::OrderEvent& event);
-  void sync_around_copy(const wire::WaitEvent& wait, const BoundTransfer& transfer,
-                        const std::function<void()>& post_copy);
 
   wire::WaitEvent call_of_replay() const;
   std::uint64_t nanoseconds_between(std::uint64_t first_ticks, std::uint64_t last_ticks) const;
