@@ -144,7 +144,19 @@ def test_a_selection_cannot_tell_garbage_from_an_earlier_result(mock):
     source = DIVIDE + "launch_divide(function, source, target, 4, float(sys.argv[1]))"
     for name, by in [("a", 2), ("b", 4)]:
         mock.trace(script(source, by, 0), {"output": None, "capture": name, "seq": "1:"}, MAY_WAIT)
-    assert diff(mock, "a", "b", 3)["compared"] == 0
+    report = diff(mock, "a", "b", 3)
+    assert (report["compared"], reasons(report)) == (0, ["stale"])
+
+
+def test_integers_must_be_equal(mock):
+    source = """
+        start()
+        reader = load("_Z11read_storedPiPKS_", image("foreign_addresses.fatbin"))
+        launch(reader, upload(bytes(4)), upload(bytes(upload(struct.pack("i", int(sys.argv[1]))))))
+        """
+    for token in ("50000", "50001"):
+        mock.trace(script(source, token), {"output": None, "capture": token}, MAY_WAIT)
+    assert diff(mock, "50000", "50001", 1)["first"]["in_b"] == 50001
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,8 @@ Use use_of(const Call& call, std::string argument, std::uint64_t address, const 
   output.argument = std::move(argument);
   output.tensor = tensor;
   output.view = View::of(tensor, room).value_or(View::flat(type.value_or(decode::ElementType()), room));
-  // A kernel can take any tensor as bytes.
-  output.is_typed = type && !(tensor.inferred && tensor.dtype == "uint8");
+  // A kernel can take any tensor as bytes, or as unsigned words.
+  output.is_typed = type && !(tensor.inferred && tensor.dtype.starts_with("uint"));
   output.why_missing = kNoValues;
   return use;
 }
@@ -73,7 +73,7 @@ void take_files(Output& output, const std::string& dtype, const std::vector<std:
   if (!after.skipped.empty()) output.why_missing = after.skipped;
   if (after.file.empty()) return;
   const std::optional<decode::ElementType> type = record::element_type_named(dtype);
-  output.is_typed = type && (output.is_typed || dtype != "uint8");
+  output.is_typed = type && (output.is_typed || !dtype.starts_with("uint"));
   output.view = {type.value_or(decode::ElementType()), shape, std::vector<std::uint64_t>(shape.size())};
   output.tensor.dtype = dtype;
 }
@@ -275,7 +275,8 @@ class OutputList {
           earlier != current.written.end()) {
         // An operator with one kernel is done with its output, so a second such launch is another call.
         Output& first = outputs[earlier->second];
-        if (call.is_gemm || use.access.empty() || first.label != output.label) {
+        if ((call.is_gemm || use.access.empty() || first.label != output.label) &&
+            first.view.dense_bytes() <= output.view.dense_bytes()) {
           first.is_partial = true;
           output.is_idle = output.is_idle && first.is_idle;
           if (first.view == output.view) output.before = first.before;

@@ -137,6 +137,8 @@ class Matcher {
     }
   }
 
+  bool is_filtered() const { return a_.half.process.is_filtered || b_.half.process.is_filtered; }
+
   bool is_near_edit(std::size_t in_a) const {
     const std::size_t step = a_.entries[in_a].step;
     auto edit = std::ranges::lower_bound(edits_, step - std::min(step, kNearby), {}, &Edit::first);
@@ -177,9 +179,10 @@ class Matcher {
       widen(*b);
     }
     const bool is_typed = pair.a->is_typed && pair.b->is_typed;
+    // An index that is nearly right is wrong.
+    const auto tolerance = is_typed && a->type.is_floating() ? std::optional(tolerance_) : std::nullopt;
     const auto compare = [&] {
-      pair.comparison =
-          decode::compare(a->type, b->bytes, a->bytes, is_typed ? std::optional(tolerance_) : std::nullopt);
+      pair.comparison = decode::compare(a->type, b->bytes, a->bytes, tolerance);
       pair.outcome = pair.comparison.differing == 0 ? Outcome::kAgrees
                      : is_typed                     ? Outcome::kParts
                                                     : Outcome::kUntyped;
@@ -189,8 +192,7 @@ class Matcher {
     if (pair.outcome == Outcome::kAgrees || is_all_written || !hide_unchanged(in_a, in_b, *a, *b))
       return pair;
     compare();
-    if (pair.outcome == Outcome::kAgrees && (a_.half.process.is_filtered || b_.half.process.is_filtered))
-      pair.outcome = Outcome::kStale;
+    if (pair.outcome == Outcome::kAgrees && is_filtered()) pair.outcome = Outcome::kStale;
     return pair;
   }
 
@@ -258,7 +260,10 @@ class Matcher {
     for (const std::size_t in_a : a_.listed) {
       const Ledger::Entry& a = a_.entries[in_a];
       if (a.partner == kNone) add_lone(a_, in_a, &Pair::a);
-      if (a.partner == kNone || are_idle(in_a, a.partner)) continue;
+      if (a.partner == kNone) continue;
+      // In a loop, a launch may write what a launch that was filtered out had written.
+      if (are_idle(in_a, a.partner) && (!is_filtered() || judged(in_a, a.partner).outcome != Outcome::kStale))
+        continue;
       const Ledger::Entry& b = b_.entries[a.partner];
       Pair& pair = pairs.emplace_back(judged(in_a, a.partner));
       // The same operator on other operands, as on a partial sum or on flipped rows.
