@@ -26,6 +26,7 @@ FLAWS = {
     "slow": "__nanosleep(20000);",
 }
 START = f"""
+start()
 code = open("original.cubin", "rb").read()
 data, out = upload(floats(*range(1, 9))), upload(bytes(32))
 def scale(source, target, count=8, factor=3, name="{SCALED}"):
