@@ -140,7 +140,8 @@ def test_what_an_image_lacks(tracer):
         tracer, CODE / "libshown.so", "powers", "--ptx"
     )
     assert "try --ptx" in refusal(tracer, CODE / "shown.ptx", "powers", "--sass")
-    assert "no code for sm_75" in refusal(tracer, CODE / "libshown.so", "powers", "--arch", "75")
+    for spelling in ("sm_75", "75", "7.5"):
+        assert "no code for sm_75" in refusal(tracer, CODE / "libshown.so", "powers", "--arch", spelling)
     assert "-lineinfo" in refusal(tracer, CODE / "libshown.so", "powers", "--source")
 
 
