@@ -1,6 +1,7 @@
 #include "collect/graphs.h"
 
 #include "binary/bytes.h"
+#include "wire/waits.h"
 
 namespace kspy::collect {
 namespace {
@@ -154,6 +155,13 @@ void GraphTable::stage(GraphNode node) {
   staged_[node.event.graph].push_back(std::move(node));
 }
 
+void GraphTable::stage_edges(wire::Bytes bytes) {
+  const auto event = wire::take<wire::EdgesEvent>(bytes).value();
+  NodeEdges& edges = staged_edges_[event.graph].emplace_back(event.node);
+  for (bytes = wire::take_part(bytes, event.count * sizeof event.node); !bytes.empty();)
+    edges.dependencies.push_back(wire::take<std::uint64_t>(bytes).value());
+}
+
 void GraphTable::apply(const wire::GraphEvent& event) {
   buffers_.note_graph();
   std::vector<GraphNode> staged = std::move(staged_[event.graph]);
@@ -163,6 +171,7 @@ void GraphTable::apply(const wire::GraphEvent& event) {
                                            .nodes = std::move(staged),
                                            .probing = event.probing,
                                            .first_mark = event.first_mark};
+    if (const auto edges = staged_edges_.extract(event.graph)) graph.edges = std::move(edges.mapped());
     for (std::size_t index = 0; index < graph.nodes.size(); ++index) {
       graph.index_by_handle.emplace(graph.nodes[index].event.node, index);
       graph.has_conditional |= graph.nodes[index].kind() == NodeKind::kConditional;

@@ -40,10 +40,19 @@ struct GraphKernels {
   std::size_t bytes = 0;
 };
 
+// By their handles.
+struct NodeEdges {
+  std::uint64_t node = 0;
+  std::vector<std::uint64_t> dependencies;
+};
+
 struct Graph {
   std::uint32_t id = 0;
   std::uint64_t replays = 0;
   std::vector<GraphNode> nodes;
+  // Only in a small capture. In the order of `nodes`, but it has empty nodes too, and a child follows its
+  // own.
+  std::vector<NodeEdges> edges;
   std::unordered_map<std::uint64_t, std::size_t> index_by_handle;
   bool is_stale = false;  // An update could not be matched to its nodes.
   bool has_conditional = false;
@@ -91,6 +100,7 @@ class GraphTable {
 
   // Nodes gather until the change that they belong to. A kernel has the bindings of its graph capture.
   void stage(GraphNode node);
+  void stage_edges(wire::Bytes bytes);
   void apply(const wire::GraphEvent& event);
   Graph* find(std::uint64_t graph);
 
@@ -105,6 +115,7 @@ class GraphTable {
   BufferMap& buffers_;
   std::unordered_map<std::uint64_t, Graph> graphs_;
   std::unordered_map<std::uint64_t, std::vector<GraphNode>> staged_;
+  std::unordered_map<std::uint64_t, std::vector<NodeEdges>> staged_edges_;
   std::uint32_t last_id_ = 0;
 };
 

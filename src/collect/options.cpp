@@ -9,6 +9,7 @@ void TraceOptions::settle() {
     throw std::invalid_argument(
         "--last drops the earlier records that --memory and --capture need, so it goes with neither. To "
         "record less, use --seq A:B or --count N");
+  const bool asks_for_origins = ops || tensors || stack;
   // A captured launch is of most use with its tensors and its layer.
   tensors = tensors || !layers.empty() || !capture.empty() || checks_data() || check || check_bounds;
   ops = ops || tensors;
@@ -28,6 +29,7 @@ void TraceOptions::settle() {
   memory = memory || hash;
   // A small capture gets only Python's stacks, since unwinding would slow every launch.
   stack = stack || hash;
+  may_rest = !asks_for_origins && !memory && layers.empty() && ranges.empty() && checks().empty();
 }
 
 std::vector<std::string> TraceOptions::checks() const {

@@ -69,6 +69,8 @@ struct TraceOptions : record::LaunchQueries {
   bool memory = false;
   bool hash = false;
   std::string capture;  // It sets `output` and `code`, and without a selection `memory` and `hash`.
+  bool may_rest =
+      false;  // It is small, and no option needs the operators of the launches that it leaves out.
   std::uint64_t max_capture = 20'000'000'000;
   bool is_max_capture_given = false;
 

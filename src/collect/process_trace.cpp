@@ -201,8 +201,10 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kDriver: return on_driver(small<wire::DriverEvent>(bytes));
     case kLoadFailure: return on_load_failure(bytes);
     case kNotice: return on_notice(bytes);
-    case kOrder:
-    case kEdges: return state_.order ? state_.order->on_event(event) : void();
+    case kEdges:
+      if (state_.options.has_small_capture()) state_.graphs.stage_edges(bytes);
+      [[fallthrough]];
+    case kOrder: return state_.order ? state_.order->on_event(event) : void();
     case kWait:
     case kWaitEnd:
       if (state_.order) state_.order->on_event(event);

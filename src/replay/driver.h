@@ -9,6 +9,8 @@
 #include <array>
 #include <map>
 
+#include "base/system.h"
+
 namespace kspy::replay {
 
 struct DriverError : std::runtime_error {
@@ -53,6 +55,19 @@ inline bool is_bad_address(CUresult result) {
 inline bool is_fault(CUresult result) {
   return is_bad_address(result) || result == CUDA_ERROR_ASSERT || result == CUDA_ERROR_LAUNCH_FAILED ||
          result == CUDA_ERROR_LAUNCH_TIMEOUT;
+}
+
+// It polls, because a kernel that ran beside other work may spin for ever without it. A capture waits 10 s.
+inline void await_stream() {
+  const std::int64_t start = now_ns();
+  CUresult state = CUDA_SUCCESS;
+  while ((state = driver_function<decltype(&cuStreamQuery)>("cuStreamQuery")(nullptr)) ==
+         CUDA_ERROR_NOT_READY) {
+    if (now_ns() - start > 20 * kSecond)
+      throw DriverError("it has not ended in 20 s", CUDA_ERROR_LAUNCH_TIMEOUT);
+    if (now_ns() - start > kMillisecond) sleep_for(kMillisecond / 10);
+  }
+  check("cuStreamQuery", state);
 }
 
 // KSPY_CUDA(cuMemAlloc, &address, size): the header gives the types, and the symbol with its version.

@@ -104,7 +104,7 @@ class Machine {
       std::vector<std::uint64_t> params = params_for(operation);
       start(operation, params);
     }
-    KSPY_CUDA(cuStreamSynchronize, nullptr);
+    await_stream();
   }
 
   // Runs them, and returns the nanoseconds that each took on the GPU. `prepare` can queue work before them.
@@ -121,7 +121,7 @@ class Machine {
       start(operations[index], params[index]);
       KSPY_CUDA(cuEventRecord, events_[index + 1], nullptr);
     }
-    KSPY_CUDA(cuStreamSynchronize, nullptr);
+    await_stream();
     std::vector<double> nanoseconds;
     for (std::size_t index = 0; index < count; ++index) {
       float milliseconds = 0;

@@ -408,6 +408,9 @@ struct Replay {
     return true;
   } catch (const DriverError& error) {
     if (error.result == CUDA_ERROR_OUT_OF_MEMORY) throw;
+    if (error.result == CUDA_ERROR_LAUNCH_TIMEOUT && !options.is_edited)
+      refuse_if(step,
+                "does not end. It may wait for work that ran beside it, and a replay runs one at a time");
     if (!options.is_edited && verifier.is_wrong({0, UINT64_MAX})) {
       report.stop_at(step);
     } else {

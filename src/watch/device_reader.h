@@ -73,9 +73,9 @@ class DeviceReader {
   // For a graph that is being split: a wire::PartNode, and what follows it.
   void add_node(std::initializer_list<wire::Bytes> pieces);
 
-  void conclude(wire::Action action, std::uint32_t scan_job = wire::kNoScanJob,
-                std::uint64_t unwatched_until = 0) {
-    channel_.order(request_, {.action = action, .scan_job = scan_job, .unwatched_until = unwatched_until});
+  void conclude(wire::Action action, wire::Order order = {}) {
+    order.action = action;
+    channel_.order(request_, order);
   }
 
  private:

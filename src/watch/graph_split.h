@@ -9,7 +9,7 @@
 namespace kspy::watch {
 
 // Why parts might not do all that the replay would. Empty if they would.
-std::string_view why_not_split(const WatchedCall& call, const collect::TraceOptions& options);
+std::string why_not_split(const WatchedCall& call, const collect::TraceOptions& options);
 
 // For each part, the index of the selected launch that is all of it, or else nothing.
 using GraphParts = std::deque<std::optional<std::size_t>>;

@@ -21,11 +21,27 @@ std::optional<Lead> lead_to(const record::Tensor& tensor, std::uint64_t address,
   return lead;
 }
 
-// Nothing tells how large a workspace is. Its start may hold counters.
-Lead lead_to_workspace(std::uint64_t address, const Buffer& buffer, bool is_stale) {
+// Its first `bytes` may be used. Nothing tells how large a workspace is.
+Lead lead_to_workspace(std::uint64_t address, const Buffer& buffer, std::uint64_t bytes) {
   constexpr std::uint64_t kLargest = std::uint64_t{64} << 20;
   const ByteRange span{address, std::min(buffer.range().end() - address, kLargest)};
-  return {buffer, span, {{address, is_stale ? std::min(span.size, kPageBytes) : span.size}}};
+  return {buffer, span, {{address, std::min(span.size, bytes)}}};
+}
+
+// What a GEMM's earlier kernels may have left for this one. cuBLAS does not document the first parameter of
+// its split-K reduction, so it is trusted only where its numbers agree.
+std::uint64_t bytes_left_for(const Launch& launch) {
+  struct SplitK {
+    float alpha, beta;
+    std::uint32_t rows, columns, leading[4], batch, elements, splits, rest[4];  // NOLINT(*-c-arrays)
+  };
+  if (launch.kernel->name.name != "cublasLt::splitKreduce_kernel" ||
+      launch.kernel->params.at(0).size != sizeof(SplitK))
+    return UINT64_MAX;
+  const auto split = decode::load<SplitK>(launch.params.data());
+  if (split.batch != 1 || split.elements != std::uint64_t{split.leading[0]} * split.columns)
+    return UINT64_MAX;
+  return kPageBytes + sizeof(float) * split.elements * std::uint64_t{split.splits};
 }
 
 bool has_plain_operands(const Gemm& gemm) {
@@ -68,6 +84,15 @@ void Reach::add_whole(const Buffer& buffer, bool is_stored) {
   }
 }
 
+// In XLA's pool, a pointer leads to no more than its operation's largest array.
+void Reach::add_shapeless(const Launch& launch, std::uint64_t pointer, const Buffer& buffer, bool is_stored) {
+  const std::uint64_t most = launch.origin.hlo ? launch.origin.hlo->largest_bytes : 0;
+  if (most == 0 || !buffer.range().overlaps({pointer, 1})) return add_whole(buffer, is_stored);
+  add(Lead{.buffer = buffer,
+           .span = {pointer, std::min(most, buffer.range().end() - pointer)},
+           .is_stored = is_stored});
+}
+
 // Returns whether the pointer is into any.
 bool Reach::add_operands(const Gemm& gemm, std::uint64_t pointer, const Buffer& buffer) {
   bool is_found = false;
@@ -91,7 +116,7 @@ void Reach::add(const Launch& launch, bool begins_gemm) {
   if (!launch.has_arguments()) {
     wire::Bytes bytes = launch.params;
     while (const auto word = wire::take<std::uint64_t>(bytes)) {
-      if (const Buffer* buffer = buffers_.find(*word)) add_whole(*buffer, true);
+      if (const Buffer* buffer = buffers_.find(*word)) add_shapeless(launch, *word, *buffer, true);
     }
     return;
   }
@@ -103,11 +128,12 @@ void Reach::add(const Launch& launch, bool begins_gemm) {
     const std::uint64_t pointer = launch.word_at(offset);
     if (gemm != nullptr && add_operands(*gemm, pointer, buffer)) continue;
     if ((launch.gemm && known[index].is_workspace) || (gemm != nullptr && !buffer.is_tensor)) {
-      add(lead_to_workspace(pointer, buffer, begins_gemm));
+      // Its start may hold counters.
+      add(lead_to_workspace(pointer, buffer, begins_gemm ? kPageBytes : bytes_left_for(launch)));
     } else if (auto lead = lead_to(known[index].tensor.value_or(record::Tensor()), pointer, buffer)) {
       add(std::move(*lead));
     } else {
-      add_whole(buffer, false);
+      add_shapeless(launch, pointer, buffer, false);
     }
   }
   add_untyped(launch);
@@ -123,7 +149,8 @@ void Reach::add_untyped(const Launch& launch) {
       const Buffer* buffer = std::ranges::count(launch.bindings, at, &Binding::offset) > 0
                                  ? nullptr
                                  : buffers_.find(launch.word_at(at));
-      if (buffer != nullptr && (!buffer->is_freed || field.size == kWord)) add_whole(*buffer, true);
+      if (buffer != nullptr && (!buffer->is_freed || field.size == kWord))
+        add_shapeless(launch, launch.word_at(at), *buffer, true);
     }
   });
 }

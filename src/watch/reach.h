@@ -54,6 +54,7 @@ class Reach {
  private:
   void add(Lead lead);
   void add_whole(const Buffer& buffer, bool is_stored);
+  void add_shapeless(const Launch& launch, std::uint64_t pointer, const Buffer& buffer, bool is_stored);
   void add_untyped(const Launch& launch);
   bool add_operands(const Gemm& gemm, std::uint64_t pointer, const Buffer& buffer);
 

@@ -49,7 +49,7 @@ class SmallCapture final : public Part {
     end_of_suspects_ = SIZE_MAX;
     if (!capture_ || call.launches.empty()) return;
     if (call.graph == nullptr) return begin_step(call, nullptr);
-    std::string_view why = why_not_split(call, trace_.options);
+    std::string why = why_not_split(call, trace_.options);
     // CUDA would have this replay wait for the last, and its parts would not.
     const auto last = stream_by_graph_.find(call.graph->id);
     if (last != stream_by_graph_.end() && last->second != call.launches.front().event.call.stream)
@@ -67,7 +67,8 @@ class SmallCapture final : public Part {
     if (call.graph == nullptr) throw CannotRead("a graph was destroyed while it ran");
     if (status == wire::kNotSplit) {
       is_split_ = false;
-      return take_whole_graph(call, "it has an event or the like, or the driver refused its parts");
+      return take_whole_graph(call,
+                              "it has an event or the like, spans contexts, or the driver refused its parts");
     }
     // A part without a selected launch comes before one that is such a launch.
     const std::size_t end = parts_.front() ? *parts_.front() + 1 : parts_.at(1).value_or(0);

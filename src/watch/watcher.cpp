@@ -218,7 +218,10 @@ class Watcher final : public collect::Observer {
     const Action action = begin(call);
     const bool is_scanned = options_.scans() && has_selected(call.launches) &&
                             !call.launches.front().is_graph_capture() && has_log();
-    call.device.conclude(action, is_scanned ? plan_scans(call) : wire::kNoScanJob, unwatched_until(call));
+    has_met_kernel_ |= action != Action::kNeverAsk && action != Action::kNeverAskHere;
+    call.device.conclude(action, {.scan_job = is_scanned ? plan_scans(call) : wire::kNoScanJob,
+                                  .unwatched_until = unwatched_until(call),
+                                  .observed_launches = observed_launches()});
     tell(&Part::catch_up);
     trace_.log.release_ready();
   }
@@ -231,6 +234,16 @@ class Watcher final : public collect::Observer {
     if (trace_.filter.is_over() && options_.checks().empty() && !options_.memory) return wire::kForGood;
     const std::uint64_t launches = std::min<std::uint64_t>(trace_.filter.launches_until_next(), UINT32_MAX);
     return call.event.position + (1 + launches) * wire::kCellBytes;
+  }
+
+  // A selected launch needs its operator, which begins before kspy knows the kernel. The launches that come
+  // near a selection by number ask ever more often. A kernel that has not come yet most likely comes with
+  // other new ones, which ask too.
+  std::uint32_t observed_launches() const {
+    constexpr std::uint64_t kNear = 16;
+    const std::uint64_t distance = trace_.filter.launches_until_next();
+    if (!options_.may_rest || (has_met_kernel_ && distance < kNear)) return wire::kAllLaunches;
+    return distance > wire::kLaunchesOfStep ? 0 : wire::kLaunchesOfStep;
   }
 
   // Spares later launches the question, where that is sure to have the same answer.
@@ -334,6 +347,7 @@ class Watcher final : public collect::Observer {
   std::vector<std::unique_ptr<Part>> parts_;
   std::unordered_map<std::uint32_t, WatchedGemm> gemms_;  // By thread.
   std::string fault_;                                     // Why data is missing after the first.
+  bool has_met_kernel_ = false;                           // One that may be selected some time.
 };
 
 }  // namespace

@@ -66,9 +66,8 @@ class RingWriter {
   void prefetch_after(const Slot& slot, std::size_t size = 0) const {
     prefetch(slot.position + slot.word.bytes(), size);
   }
-  void prefetch_next(std::size_t size) const {
-    prefetch(memory_.control().head.load(std::memory_order_relaxed), size);
-  }
+  std::uint64_t head() const { return memory_.control().head.load(std::memory_order_relaxed); }
+  void prefetch_next(std::size_t size) const { prefetch(head(), size); }
   void prefetch_head() const { prefetch_to_write(&memory_.control().head); }
 
   // Lets the collector read past a slot that is kInCall, so that it sees later events before the call's

@@ -77,11 +77,13 @@ struct Location {
   std::uint8_t is_managed = 0;
 };
 
-// A kernel is followed by its LaunchAttributes, by each parameter's offset in 32 bits, and by their bytes.
+// It is followed by the numbers of the earlier nodes that it depends on, in 32 bits each. A kernel then has
+// its LaunchAttributes, each parameter's offset in 32 bits, and their bytes.
 struct PartNode {
-  std::uint64_t function = 0;  // 0 for a copy or a memset.
+  std::uint64_t function = 0;  // 0 for a copy, a memset or an empty node.
   Shape shape{};
   Transfer transfer;
+  std::uint32_t dependency_count = 0;
   std::uint32_t attribute_count = 0;
   std::uint32_t param_count = 0;
   bool starts_part = false;
@@ -92,6 +94,9 @@ constexpr std::uint32_t kNoScanJob = ~0U;
 // As Order::unwatched_until, it also says that no later launch needs its stack, its operator or its tensors.
 constexpr std::uint64_t kForGood = UINT64_MAX;
 
+// As Order::observed_launches: so many that a model's step is seldom longer, and all.
+constexpr std::uint32_t kLaunchesOfStep = 2000, kAllLaunches = UINT32_MAX;
+
 struct Order {
   Action action = Action::kProceed;
   std::uint64_t address = 0;
@@ -101,6 +106,8 @@ struct Order {
   std::uint32_t scan_job = kNoScanJob;
   // Launches need not ask while their cells, one for each kernel, end within this position of the ring.
   std::uint64_t unwatched_until = 0;
+  // At a launch's kBegin: ATen's operators may go unobserved after this many launches that did not ask.
+  std::uint32_t observed_launches = kAllLaunches;
 };
 
 }  // namespace kspy::wire

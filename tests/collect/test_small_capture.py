@@ -172,7 +172,7 @@ def test_one_kernel_of_a_graph(driver, options, steps):
 @pytest.mark.parametrize(
     ("change", "options", "cause"),
     [
-        ("library.mock_add_node(graph, 7)", {}, "it has an event"),
+        ("library.mock_add_last_node(graph, 7)", {}, "it has an event"),
         ("", {"locate": True}, "the other options need the graph's own replay"),
     ],
 )
@@ -182,6 +182,78 @@ def test_a_graph_that_cannot_be_split_is_captured_whole(mock, change, options, c
     assert run.stdout == mock.untraced(program(source)).stdout
     assert f"the capture has all of graph 1, because {cause}" in run.stderr
     assert seqs_of_steps(run) == [[0, None, 1, 2, None, 3]] and "4 launches" in replay(mock).stdout
+
+
+# The kernel tagged 2 spins until one on another branch has run.
+BRANCHES = """
+from steps import control, order, step_node, stream
+graph = make("cuGraphCreate", 0)
+def scale_node(*after):
+    return add_node("cuGraphAddKernelNode_v2", graph, after, node_params(scale, a, 4))
+fork = add_node("cuGraphAddEmptyNode", graph, [scale_node()])
+spinning, beside = step_node(graph, 2, fork), scale_node(fork)
+scale_node(spinning, add_node("cuGraphAddKernelNode_v2", graph, [beside], node_params(read_clock, control)))
+order.value = -2
+call("cuGraphLaunch", instantiate(graph), stream)
+while library.cuStreamQuery(stream) == 600:
+    pass
+show(a)
+"""
+
+
+@pytest.mark.parametrize("seq", [0, 4])
+def test_branches_beside_no_selected_kernel_still_run_together(driver, seq):
+    run = capture(driver, BRANCHES, {"seq": f"{seq}:{seq + 1}"})
+    assert run.stdout == driver.untraced(program(BRANCHES)).stdout and run.messages == []
+    assert seqs_of_steps(run) == [[seq]] and "match" in replay(driver).stdout
+
+
+def test_a_graph_is_not_cut_between_branches_that_may_wait_for_each_other(driver):
+    run = capture(driver, BRANCHES, {"seq": "2:3"})
+    assert run.stdout == driver.untraced(program(BRANCHES)).stdout
+    assert "scale_and_count is on a parallel branch, and step might wait for another branch" in run.stderr
+    assert "does not end. It may wait for work that ran beside it" in replay(driver, status=2).stderr
+
+
+def test_a_graph_is_cut_between_branches_of_kernels_that_never_wait(mock):
+    source = """
+        code = b".version 8.0 .target sm_75 .address_size 64 .entry triton_poi_0(.param .u64 a) { ret; }"
+        graph, params = make("cuGraphCreate", 0), node_params(load("triton_poi_0", code), a)
+        for _ in range(3):
+            add_node("cuGraphAddKernelNode_v2", graph, [], params)
+        call("cuGraphLaunch", instantiate(graph), stream)
+        """
+    run = capture(mock, source, {"seq": "1:2"})
+    assert seqs_of_steps(run) == [[1]]
+
+
+def test_a_graph_with_a_node_of_another_context_is_not_cut(driver):
+    source = """
+        home, graph = make("cuCtxGetCurrent"), make("cuGraphCreate", 0)
+        first = add_node("cuGraphAddKernelNode_v2", graph, [], node_params(scale, a, 4))
+        other = c_void_p(8)
+        IS_MOCK or call("cuCtxCreate_v2", byref(other), 0, 0)
+        clock = make("cuModuleGetFunction", make("cuModuleLoadData", image(CODE)), b"read_clock")
+        params = NodeParams(clock, (1, 1, 1, 1, 1, 1, 0), pointers([allocate(8)]), None, None, other)
+        add_node("cuGraphAddKernelNode_v2", graph, [first], byref(params))
+        call("cuCtxSetCurrent", home), call("cuGraphLaunch", instantiate(graph), stream), show(a)
+        """
+    run = capture(driver, source, SCALE)
+    assert run.stdout == driver.untraced(program(source)).stdout and "spans contexts" in run.stderr
+
+
+def test_a_selected_kernel_that_another_stream_waits_for(driver):
+    source = """
+        from steps import control, order, other, steps
+        launch(read_clock, b), steps(1, on=other)
+        IS_MOCK or call("cuCtxSynchronize")
+        order.value = -2
+        steps(2, on=other), launch(scale, a, 4, stream=stream)
+        order.value = 0
+        show(a)
+        """
+    run = capture(driver, "launch(scale, b, 1)" + textwrap.dedent(source), {"seq": "4:"})
+    assert seqs_of_steps(run) == [[4]] and run.messages == []
 
 
 def test_the_parts_cannot_break_a_graph_capture_in_another_thread(mock):
@@ -287,6 +359,62 @@ def test_operators_are_not_observed_once_the_selection_is_over(pytorch, options,
     ] * 2
 
 
+RESTING = """
+model = model_on_gpu(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2))))
+x = on_gpu(torch.rand(4, 8))
+def pass_time(launches):
+    for _ in range(launches):
+        launch_on()
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "is_observed"), [({}, False), ({"tensors": True}, True), ({"skip": 1}, True)]
+)
+def test_operators_rest_while_nothing_is_new(pytorch, options, is_observed):
+    source = """
+        library_ = torch.library.Library("aten", "IMPL")
+        library_.impl("neg_", lambda x: (kernel(x), x)[1], "CPU")
+        kernel = launch_on
+        x.neg_()
+        "skip" in sys.argv and scale_(x, 1)
+        pass_time(2100)
+        kernel = lambda x: scale_(x, 32)
+        x.neg_(), x.neg_()
+        """
+    source = f"sys.argv += {list(options)}" + RESTING + textwrap.dedent(source)
+    first, second = capture_views(pytorch, source, SCALE | options).launches
+    assert ("op" in first) == is_observed and "caller" in first
+    assert (second["op"], second["args"][0]["tensor"]["shape"]) == ("aten::neg_", [4, 8])
+    assert "match" in replay(pytorch).stdout
+
+
+@pytest.mark.parametrize("call", ["torch.ops.ours.scale_(x, 32)", "x.neg_()"])
+def test_a_new_operator_or_one_of_the_programs_own_is_observed(pytorch, call):
+    source = """
+        library_ = torch.library.Library("aten", "IMPL")
+        library_.impl("neg_", lambda x: (scale_(x, 32), x)[1], "CPU")
+        pass_time(2100)
+        """
+    (launch,) = capture_views(pytorch, RESTING + textwrap.dedent(source) + call).launches
+    assert launch["args"][0]["tensor"]["shape"] == [4, 8]
+
+
+def test_a_selection_by_number_has_its_operators_and_no_wrong_layer(pytorch):
+    source = """
+        with launching():
+            model(x).sum().backward()
+            pass_time(3000)
+            loss = model(x).sum()
+            pass_time(5000)
+            loss.backward(), model(x)
+        """
+    run = capture_views(pytorch, RESTING + textwrap.dedent(source), {"seq": "8000:"})
+    origins = [(each["op"], each.get("layer")) for each in run.launches if "op" in each]
+    assert origins[-2:] == [("aten::addmm", "0"), ("aten::addmm", "1")]
+    assert [layer for op, layer in origins if op == "aten::mm"] == [None] * 3
+
+
 def test_a_whole_pool_is_named(mock):
     run = capture(mock, "launch(scale, upload(floats(1), allocate(1100 << 20)), 1)", SCALE)
     assert "all of an allocation of 1153 MB" in run.stderr and len(memory_of(mock)) < 70_000
@@ -302,6 +430,22 @@ def test_a_fusion_in_the_pool_of_jax(mock):
         """
     capture(mock, source, {"count": 1})
     assert len(memory_of(mock)) == 2 * 4 * 32 * 64 + 2 * 32
+
+
+def test_a_custom_call_in_the_pool_of_jax(mock):
+    source = """
+        from mock_xla import *
+        function, *_ = kernel_of(3)
+        pool = upload(os.urandom(32 << 20))
+        hlo = (
+            'call.1 = f32[8,64]{1,0} custom-call(x.1, y.1), custom_call_target="ours", '
+            "operand_layout_constraints={f32[32,64]{1,0}, s32[]}, api_version=API_VERSION_TYPED_FFI"
+        )
+        with module(), operation(hlo):
+            launch(function, *(at(pool, index << 22) for index in range(3)))
+        """
+    capture(mock, source, {"count": 1})
+    assert len(memory_of(mock)) == 3 * 4 * 32 * 64
 
 
 def test_a_gemm_leaves_out_its_stale_workspace_and_the_pool(mock):

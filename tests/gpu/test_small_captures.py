@@ -82,6 +82,15 @@ print((a @ b).sum().item())
     check(tracer, torch_script(tracer, OTHER + source), {"gemm": True}, 3 * 2 * 512 * 512)
 
 
+def test_a_split_k_reduction_takes_only_its_partial_sums(tracer):
+    source = """
+a, b = torch.randn(2, 64, 1 << 15, device="cuda")
+del other  # Its bytes become the workspace's.
+print((a @ b.T).sum().item())
+"""
+    check(tracer, torch_script(tracer, OTHER + source), {"kernel": "splitKreduce"}, 2 * MB)
+
+
 def test_flash_attention(tracer):
     source = """
 q, k, v = torch.randn(3, 2, 8, 256, 64, device="cuda", dtype=torch.bfloat16)

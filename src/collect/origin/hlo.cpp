@@ -207,6 +207,15 @@ std::string_view HloLine::quoted(std::string_view key) const {
   return "";
 }
 
+std::vector<record::Tensor> HloLine::constrained_operands() const {
+  std::string_view rest = attributes;
+  std::vector<record::Tensor> arrays;
+  if (!take_until(rest, "operand_layout_constraints={")) return arrays;
+  for (const std::string_view item : items_of(rest) | std::views::take(operands.size()))
+    arrays.push_back(read_array(item));
+  return arrays;
+}
+
 bool HloLine::has_source() const {
   return attributes.find("stack_frame_id=") != kNowhere || attributes.find("source_line=") != kNowhere;
 }

@@ -15,6 +15,8 @@ struct HloLine {
 
   // The attribute `KEY="TEXT"`, or empty.
   std::string_view quoted(std::string_view key) const;
+  // A custom call's operands, as in `results`, if it constrains their layouts.
+  std::vector<record::Tensor> constrained_operands() const;
   // Not so if the compiler added it, or merged it from several.
   bool has_source() const;
 };

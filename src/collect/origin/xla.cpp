@@ -4,6 +4,7 @@
 
 #include "binary/bytes.h"
 #include "collect/origin/hlo.h"
+#include "record/view.h"
 
 namespace kspy::collect {
 namespace {
@@ -54,6 +55,20 @@ std::vector<PointerTensor> kernel_parameters(const HloLine& fusion, std::span<co
   for (const record::Tensor& each : fusion.results)
     parameters.push_back({if_typed(each), record::Argument::kWrite});
   return parameters;
+}
+
+std::uint64_t largest_bytes_of(const HloLine& line, std::vector<record::Tensor> arrays) {
+  if (arrays.empty()) arrays = line.constrained_operands();
+  // A sort's operands are like its results.
+  if (arrays.size() != line.operands.size() && line.opcode != "sort") return 0;
+  arrays.insert(arrays.end(), line.results.begin(), line.results.end());
+  std::uint64_t largest = 0;
+  for (const record::Tensor& array : arrays) {
+    const std::optional<record::View> view = record::View::of(array, UINT64_MAX);
+    if (!view) return 0;
+    largest = std::max(largest, view->span_bytes());
+  }
+  return largest;
 }
 
 // `inputs` has one for each operand, or is empty.
@@ -127,6 +142,7 @@ std::shared_ptr<const HloOperation> XlaTable::read_operation(wire::Bytes ranges,
                             text_of(module.subject), first_stack);
   }
   if (options_.arguments != ArgumentDetail::kNone) operation->arguments = arguments_of(*line, inputs);
+  operation->largest_bytes = largest_bytes_of(*line, inputs);
   if (is_fusion && inputs.size() == line->operands.size() && has_generated_kernel(*line, called))
     operation->parameters = kernel_parameters(*line, inputs);
   return operation;

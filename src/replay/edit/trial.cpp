@@ -161,7 +161,8 @@ class Bench {
                       *changed.shared_bytes, error.what()));
     }
     trial_.verdict = Trial::kFailed;
-    trial_.message = "it fails with " + error_name(error.result);
+    trial_.message = error.result == CUDA_ERROR_LAUNCH_TIMEOUT ? error.what()
+                                                               : "it fails with " + error_name(error.result);
     return std::nullopt;
   }
 

@@ -183,9 +183,11 @@ class GraphSnapshot {
     } else if (!only_orders(type)) {
       add_other(node, depth, kind_of_other(type));
     }
-    if (ring_.collector().takes_turns)
-      needs_own_launch_ |=
-          (only_orders(type) && type != CU_GRAPH_NODE_TYPE_EMPTY) || has_launch_order_edge(node);
+    if (!ring_.collector().takes_turns) return;
+    CUcontext current = nullptr;
+    driver().current_context(&current);
+    needs_own_launch_ |= (only_orders(type) && type != CU_GRAPH_NODE_TYPE_EMPTY) ||
+                         has_launch_order_edge(node) || (params.ctx != nullptr && params.ctx != current);
   }
 
   wire::RingWriter& ring_;
@@ -201,7 +203,7 @@ inline CUresult instantiate_with_flags(Real real, CUgraphExec* executable, CUgra
     report_memory({number_of(graph), 0, wire::MemoryChange::kInstantiated, number_of(*executable)});
     GraphSnapshot snapshot(call.ring, *executable);
     snapshot.add_graph(graph);
-    if (call.ring.collector().records_order) snapshot.add_edges(graph);
+    if (call.ring.collector().records_order || call.ring.collector().takes_turns) snapshot.add_edges(graph);
     snapshot.commit_instantiation(device_launchable, made);
   });
 }

@@ -218,7 +218,7 @@ CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstr
 
 [[gnu::flatten, gnu::hot]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,
                                                    const LaunchRequest& request) {
-  note_origin(ring);
+  note_origin(ring, kernel.is_never_watched);
   const std::size_t size = launch_event_size(kernel);
   const wire::Call call = describe_call(ring, request.api, request.stream);
   const wire::Slot slot = ring.reserve(wire::EventKind::kLaunch, size + request.listed_bytes());

@@ -114,6 +114,7 @@ inline CUresult begin_capture(Real real, CUstream stream) {
   if (torch.has_values)
     report_order(real.symbol, OrderCall::kSignal, explicit_stream(stream, real.null_means));
   expect_captures();
+  wake_operators();
   const CUresult result = real();
   if (result == CUDA_SUCCESS && ++open_captures > 1) have_captures_overlapped = true;
   return result;

@@ -49,7 +49,7 @@ void make_call_and_hide_step(Words call, std::uint8_t scope) {
   const std::uintptr_t offset = number_of(__builtin_return_address(0)) - number_of(engine.thread_main.data());
   if (offset >= engine.thread_main.size() || !callbacks_of(call).has_only(engine.on_start)) return;
   callbacks_of(call).count = 0;
-  thread_origin().engine_step.hidden_call = call;
+  if (!are_operators_resting()) thread_origin().engine_step.hidden_call = call;
 }
 
 const std::string& name_of_step(Words node, EngineStep& step) {

@@ -3,7 +3,6 @@
 
 #include "shim/origin/dispatch.h"
 #include "shim/state/driver.h"
-#include "wire/watch.h"
 
 namespace kspy::shim {
 namespace {
@@ -54,8 +53,15 @@ void send_origin_event(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occas
 
 bool is_selection_over(wire::RingWriter& ring) { return ring.unwatched_until() == wire::kForGood; }
 
+// Whether the thread's next launch can do without its stack and its tensors.
+bool is_left_out(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
+  constexpr std::uint64_t kRoomOfOtherEvents = std::uint64_t{1} << 16;
+  if (is_selection_over(ring)) return true;
+  return are_operators_resting() && is_never_watched != nullptr &&
+         (*is_never_watched || ring.head() + kRoomOfOtherEvents < ring.unwatched_until());
+}
+
 std::uint64_t send_wanted_stack(wire::RingWriter& ring, const ThreadOrigin& origin) {
-  if (is_selection_over(ring)) return wire::kNoStack;
   if (ring.collector().records_stacks) return send_stack(ring, origin.runs_backward);
   // XLA knows only the call that compiled its module.
   const bool is_wanted = ring.collector().records_python_stacks ||
@@ -63,10 +69,11 @@ std::uint64_t send_wanted_stack(wire::RingWriter& ring, const ThreadOrigin& orig
   return is_wanted ? send_stack(ring, true) : wire::kNoStack;
 }
 
-void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion) {
+void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion,
+                     bool wants_stack) {
   const KeepErrno keep_errno;
   update_started_ranges(origin);
-  const std::uint64_t stack = send_wanted_stack(ring, origin);
+  const std::uint64_t stack = wants_stack ? send_wanted_stack(ring, origin) : wire::kNoStack;
   if (!origin.has_changed && stack == origin.stack && origin.connection == connection_number()) return;
   origin.has_changed = false;
   origin.stack = stack;
@@ -80,18 +87,21 @@ void report_backward(wire::Occasion occasion) {
   // Checkpointing starts one backward pass within another.
   if (ring == nullptr || thread_origin().runs_backward) return;
   thread_origin().has_changed = true;
-  send_if_changed(*ring, thread_origin(), occasion);
+  send_if_changed(*ring, thread_origin(), occasion, !is_selection_over(*ring));
 }
 
 }  // namespace
 
 ThreadOrigin& thread_origin() { return own_origin != nullptr ? *own_origin : make_thread_origin(); }
 
-void send_origin(wire::RingWriter& ring) {
+void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
   ThreadOrigin& origin = thread_origin();
+  const bool is_wanted = !is_left_out(ring, is_never_watched);
   send_if_changed(ring, origin,
-                  origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch);
-  if (ring.collector().records_tensors && !is_selection_over(ring)) origin.tensors.send_scope(ring);
+                  origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch,
+                  is_wanted);
+  if (ring.collector().records_tensors)
+    is_wanted ? origin.tensors.send_scope(ring) : origin.tensors.skip_scope();
   if (origin.operators.empty()) return;
   // An operator's events take more of the ring than the launch's own prefetch covers.
   constexpr std::size_t kOperatorBytes = 1536;
@@ -107,13 +117,15 @@ void report_if_captured(wire::RingWriter& ring, CUstream stream) {
   const void* edges = nullptr;
   std::size_t count = 0;
   driver().capture_info(stream, &status, nullptr, nullptr, &latest, &edges, &count);
-  if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE && count == 1)
+  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+  wake_operators();  // Any replay of the node may be selected.
+  if (count == 1)
     ring.send_small(wire::EventKind::kGraphCapture, wire::GraphCaptureEvent{number_of(*latest), thread_id()});
 }
 
 void note_new_node(Succeeded call, CUgraphNode* node) {
   if (own_origin == nullptr || !is_in_xla(own_origin->ranges)) return;
-  send_if_changed(call.ring, *own_origin, wire::Occasion::kLaunch);
+  send_if_changed(call.ring, *own_origin, wire::Occasion::kLaunch, !is_selection_over(call.ring));
   call.ring.send_small(wire::EventKind::kXlaNode, wire::XlaNodeEvent{number_of(*node), thread_id()});
 }
 

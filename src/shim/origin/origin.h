@@ -6,6 +6,7 @@
 #include "shim/origin/xla.h"
 #include "shim/tensors/tensors.h"
 #include "wire/annotations.h"
+#include "wire/watch.h"
 
 namespace kspy::shim {
 
@@ -55,12 +56,31 @@ struct ThreadOrigin {
 // Made on first use, and freed when the thread ends.
 ThreadOrigin& thread_origin();
 
-[[gnu::noinline]] void send_origin(wire::RingWriter& ring);
+// While a small capture is far from its selection, ATen's operators go unobserved, since observing them costs
+// most of what --tensors does. This counts down to that rest. See wire::Order::observed_launches.
+inline std::atomic<std::uint32_t> observed_launches = wire::kAllLaunches;
 
-// Call before a launch's event.
-inline void note_origin(wire::RingWriter& ring) {
+inline bool are_operators_resting() { return observed_launches.load(std::memory_order_relaxed) == 0; }
+
+inline void count_unasked_launch() {
+  std::uint32_t left = observed_launches.load(std::memory_order_relaxed);
+  if (left != 0 && left != wire::kAllLaunches) observed_launches.compare_exchange_strong(left, left - 1);
+}
+
+// The program has begun something new, which may lead to a selected kernel.
+inline void wake_operators() {
+  std::uint32_t left = observed_launches.load(std::memory_order_relaxed);
+  while (left < wire::kLaunchesOfStep &&
+         !observed_launches.compare_exchange_weak(left, wire::kLaunchesOfStep)) {
+  }
+}
+
+[[gnu::noinline]] void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched);
+
+// Call before a launch's event, with its kernel's flag unless it is a graph's.
+inline void note_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched = nullptr) {
   if (has_origins()) [[unlikely]]
-    send_origin(ring);
+    send_origin(ring, is_never_watched);
 }
 
 // Call after a launch. Two graph captures can hold the same launch from different callers.

@@ -100,6 +100,7 @@ struct Driver {
       add_copy_node{"cuGraphAddMemcpyNode"};
   Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t, const CUDA_MEMSET_NODE_PARAMS*, CUcontext>
       add_memset_node{"cuGraphAddMemsetNode"};
+  Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t> add_empty_node{"cuGraphAddEmptyNode"};
   Query<CUgraph*, unsigned> create_graph{"cuGraphCreate"};
   Query<CUgraph> destroy_graph{"cuGraphDestroy"};
   Query<CUgraphExec*, CUgraph, unsigned long long> instantiate{"cuGraphInstantiateWithFlags"};

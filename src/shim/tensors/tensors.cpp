@@ -50,10 +50,20 @@ void ThreadTensors::look_at_python(wire::RingWriter& ring, FunctionRef<bool> may
 }
 
 void ThreadTensors::note_forward(wire::RingWriter& ring, std::int64_t sequence) {
+  last_sequence_ = sequence;
   if (!std::exchange(may_have_new_layer_, false) || forward_layer_ == layer_.path) return;
   forward_layer_ = layer_.path;
   ring.send(wire::EventKind::kForward, wire::ForwardEvent{{torch.thread_id(), sequence}, layer_.path.size()},
             layer_.path);
+}
+
+void ThreadTensors::lose_forward() {
+  wire::RingWriter* ring = forward_layer_ ? connected_ring() : nullptr;
+  if (ring == nullptr) return;
+  const KeepErrno keep_errno;
+  forward_layer_.reset();
+  may_have_new_layer_ = true;
+  ring->send(wire::EventKind::kForward, wire::ForwardEvent{{torch.thread_id(), last_sequence_}, 0});
 }
 
 void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view name,

@@ -23,6 +23,10 @@ class ThreadTensors {
   void leave(Words call);
   // Call before a launch's event.
   void send_scope(wire::RingWriter& ring);
+  // Or this, so that a later launch is not taken for its operator's only one.
+  void skip_scope() {
+    if (!calls_.empty()) calls_.back().has_helpers = true;
+  }
 
   // Whether a view that starts now can be the first sign of a module, or make the first node of its layer.
   bool needs_view(bool (*is_grad_enabled)()) const {
@@ -35,6 +39,8 @@ class ThreadTensors {
     return serves_backward_ || node().thread != 0 ? nullptr : &layer_.path;
   }
 
+  // Call for an operator that goes unobserved, so that its backward node does not get an earlier one's layer.
+  void lose_forward();
   void note_allocation() { ++allocations_; }
   // Checkpointing starts one backward pass within another, which goes on changing the gradients.
   void end_backward() {
@@ -66,6 +72,7 @@ class ThreadTensors {
   Scratch<char> schema_;
   Layer layer_;
   std::optional<std::string> forward_layer_;  // The last that a ForwardEvent has had.
+  std::int64_t last_sequence_ = 0;
   std::uint64_t allocations_ = 0;
   bool may_have_new_layer_ = true;  // Since the last forward operator.
   bool serves_backward_ = false;

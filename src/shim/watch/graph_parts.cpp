@@ -1,11 +1,12 @@
 #include "shim/watch/graph_parts.h"
 
+#include "shim/state/graph_nodes.h"
+
 namespace kspy::shim {
 namespace {
 
-// Each of these adds a node behind `last`, which may be null, and then sets `last` to it.
-
-CUresult add_kernel(CUgraph graph, CUgraphNode& last, const wire::PartNode& node, wire::Bytes rest) {
+CUresult add_kernel(CUgraphNode& added, CUgraph graph, const Nodes& before, const wire::PartNode& node,
+                    wire::Bytes rest) {
   wire::Bytes attributes = wire::take_part(rest, node.attribute_count * sizeof(wire::LaunchAttribute));
   wire::Bytes offsets = wire::take_part(rest, node.param_count * sizeof(std::uint32_t));
   std::vector<void*> params;
@@ -24,23 +25,27 @@ CUresult add_kernel(CUgraph graph, CUgraphNode& last, const wire::PartNode& node
                                           block[2],
                                           shared_bytes,
                                           params.data()};
-  CUgraphNode before = last;
-  CUresult result = driver().add_kernel_node(&last, graph, &before, before != nullptr ? 1 : 0, &launch);
+  CUresult result = driver().add_kernel_node(&added, graph, before.data(), before.size(), &launch);
   for (std::optional<wire::LaunchAttribute> each;
        result == CUDA_SUCCESS && (each = wire::take<wire::LaunchAttribute>(attributes));) {
     CUlaunchAttributeValue value{};
     std::memcpy(&value, each->value.data(), sizeof each->value);
-    result = driver().set_node_attribute(last, static_cast<int>(each->id), &value);
+    result = driver().set_node_attribute(added, static_cast<int>(each->id), &value);
   }
   return result;
 }
 
-CUresult add_transfer(CUgraph graph, CUgraphNode& last, const wire::Transfer& transfer) {
+CUresult add_transfer(CUgraphNode& added, CUgraph graph, const Nodes& before,
+                      const wire::Transfer& transfer) {
+  if (transfer.is_empty()) return driver().add_empty_node(&added, graph, before.data(), before.size());
   CUcontext context = nullptr;
   driver().current_context(&context);
-  CUgraphNode before = last;
-  const std::size_t count = before != nullptr ? 1 : 0;
   const wire::TransferSide &to = transfer.destination, &from = transfer.source;
+  // The driver does not tell such a node's context. It was another if this one cannot reach the memory.
+  const auto is_near = [](const wire::TransferSide& side) {
+    return side.is_host != 0 || is_readable(side.address);
+  };
+  if (!is_near(to) || (!transfer.is_memset() && !is_near(from))) return CUDA_ERROR_INVALID_CONTEXT;
   const auto pitch_of = [&](const wire::TransferSide& side) { return std::max(side.pitch, transfer.size); };
   if (transfer.is_memset()) {
     const CUDA_MEMSET_NODE_PARAMS fill{to.address,
@@ -49,7 +54,7 @@ CUresult add_transfer(CUgraph graph, CUgraphNode& last, const wire::Transfer& tr
                                        transfer.element_size,
                                        transfer.size / transfer.element_size,
                                        transfer.rows};
-    return driver().add_memset_node(&last, graph, &before, count, &fill, context);
+    return driver().add_memset_node(&added, graph, before.data(), before.size(), &fill, context);
   }
   const auto type_of = [](const wire::TransferSide& side) {
     return side.is_host != 0 ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
@@ -70,7 +75,7 @@ CUresult add_transfer(CUgraph graph, CUgraphNode& last, const wire::Transfer& tr
                            .WidthInBytes = transfer.size,
                            .Height = transfer.rows,
                            .Depth = transfer.slices};
-  return driver().add_copy_node(&last, graph, &before, count, &copy, context);
+  return driver().add_copy_node(&added, graph, before.data(), before.size(), &copy, context);
 }
 
 }  // namespace
@@ -87,21 +92,26 @@ GraphParts::~GraphParts() {
 
 bool GraphParts::instantiate() {
   CUresult result = CUDA_SUCCESS;
-  auto next = nodes_.begin();
+  std::size_t next = 0;
   // The node that starts a part ends the one before, which is how the first can be empty.
-  for (bool is_first = true; result == CUDA_SUCCESS && next != nodes_.end(); is_first = false) {
+  while (result == CUDA_SUCCESS && next < nodes_.size()) {
     CUgraph graph = nullptr;
-    CUgraphNode last = nullptr;
+    Nodes added;
     if (driver().create_graph(&graph, 0) != CUDA_SUCCESS) return false;
-    for (const auto start = next; result == CUDA_SUCCESS && next != nodes_.end(); ++next) {
-      wire::Bytes bytes = *next;
+    for (const std::size_t start = next; result == CUDA_SUCCESS && next < nodes_.size(); ++next) {
+      wire::Bytes bytes = nodes_[next];
       const wire::PartNode node = wire::take<wire::PartNode>(bytes).value_or(wire::PartNode());
-      if (node.starts_part && (is_first || next != start)) break;
-      if (node.function != 0) result = add_kernel(graph, last, node, bytes);
-      if (node.function == 0 && !node.transfer.is_empty()) result = add_transfer(graph, last, node.transfer);
+      if (node.starts_part && (parts_.empty() || next != start)) break;
+      wire::Bytes numbers = wire::take_part(bytes, node.dependency_count * sizeof(std::uint32_t));
+      Nodes before;
+      while (const auto number = wire::take<std::uint32_t>(numbers)) {
+        if (*number >= start && *number < next) before.push_back(added[*number - start]);
+      }
+      result = node.function != 0 ? add_kernel(added.emplace_back(), graph, before, node, bytes)
+                                  : add_transfer(added.emplace_back(), graph, before, node.transfer);
     }
     CUgraphExec part = nullptr;
-    if (result == CUDA_SUCCESS && last != nullptr) result = driver().instantiate(&part, graph, 0);
+    if (result == CUDA_SUCCESS && !added.empty()) result = driver().instantiate(&part, graph, 0);
     parts_.push_back(result == CUDA_SUCCESS ? part : nullptr);
     driver().destroy_graph(graph);
   }

@@ -1,7 +1,7 @@
 // Runs one replay of a graph in parts, so that the collector can read memory between two of its kernels.
 //
-// The parts are graphs of kspy's own, with the same nodes in one chain. That is an order in which CUDA could
-// have run them. All are instantiated before any runs, so if the driver refuses one, nothing is lost.
+// The parts are graphs of kspy's own, with the same nodes, and with the same edges within each part. They run
+// one after another. All are instantiated before any runs, so if the driver refuses one, nothing is lost.
 #pragma once
 
 #include "shim/state/driver.h"

@@ -47,12 +47,17 @@ void load(Hasher& hasher) {
   if (hasher.kernel != nullptr) hasher.status = driver().allocate_host(&hasher.hashes, wire::kBulkBytes);
 }
 
+CUcontext current_context() {
+  CUcontext context = nullptr;
+  driver().current_context(&context);
+  return context;
+}
+
 // Makes the current context's tools on first use. That takes locks and can wait for the GPU, so it must come
 // before a conversation.
 ContextTools find_tools(bool needs_hasher) {
-  CUcontext context = nullptr;
+  CUcontext context = current_context();
   unsigned long long context_id = 0;
-  driver().current_context(&context);
   if (context != nullptr) driver().context_id(context, &context_id);
   ContextTools tools = ColdSection().state<ToolsByContext>()[context];
   if (tools.context_id != context_id) tools = {context_id};
@@ -117,9 +122,7 @@ using StuckStreams = std::set<StreamKey>;
 
 // The default streams' handles mean another stream in each context, or in each thread.
 StreamKey key_of(CUstream stream) {
-  CUcontext context = nullptr;
-  driver().current_context(&context);
-  return {stream, context, stream == CU_STREAM_PER_THREAD ? thread_id() : 0};
+  return {stream, current_context(), stream == CU_STREAM_PER_THREAD ? thread_id() : 0};
 }
 
 // Polls, because cuStreamSynchronize has no time limit.
@@ -150,7 +153,8 @@ std::int32_t wait_for_stream(CUstream stream) {
 // Only graphs that were made under --hash or --capture have one.
 struct WatchedGraph {
   const void* handle;
-  std::atomic<bool> is_never_watched = false, needs_own_launch = false;
+  std::atomic<bool> is_never_watched = false;
+  std::atomic<CUcontext> context = nullptr;  // In which parts can stand for it, if in any.
   std::atomic<std::uint64_t> kernels = 0;
 };
 constinit HandleMap<WatchedGraph> watched_graphs;
@@ -213,14 +217,26 @@ class Watch {
   }
 
  private:
+  // Loading code waits for all of a context's kernels, and one of those may be waiting for the selected
+  // launch. So the hasher is loaded before the first.
+  void prepare_context() {
+    static constinit thread_local CUcontext prepared = nullptr;
+    if (ring_.unwatched_until() == wire::kForGood || prepared == current_context()) return;
+    prepared = current_context();
+    const KeepErrno keep_errno;
+    const RelaxedCaptureMode relaxed;
+    turn_.blocking([] { return find_tools(true).hasher.status; });
+  }
+
   // Asks the collector, unless an earlier answer holds for this call too.
   wire::Action begin(std::atomic<bool>* is_never_watched) {
     const bool is_launch = is_never_watched != nullptr;
     const std::uint64_t kernels = graph_ != nullptr ? graph_->kernels.load() : 1;
+    if (is_launch && turn_.is_held()) prepare_context();
     if (is_launch && (*is_never_watched || position_ + kernels * wire::kCellBytes <= ring_.unwatched_until()))
-      return wire::Action::kProceed;
+      return count_unasked_launch(), wire::Action::kProceed;
     const std::uint64_t place = is_launch && graph_ == nullptr && turn_.is_held() ? place_of_launch() : 0;
-    if (place != 0 && cell_of_place(place) == place) return wire::Action::kProceed;
+    if (place != 0 && cell_of_place(place) == place) return count_unasked_launch(), wire::Action::kProceed;
     const wire::Action action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
     if (ring_.unwatched_until() == wire::kForGood) stop_observing_operators();
     if (action == wire::Action::kNeverAsk && is_launch) *is_never_watched = true;
@@ -232,7 +248,8 @@ class Watch {
     const KeepErrno keep_errno;
     const RelaxedCaptureMode relaxed;
     return converse(wire::Moment::kBetweenParts, turn_.blocking([&] {
-      if (graph_ == nullptr || graph_->needs_own_launch) return wire::kNotSplit;
+      if (graph_ == nullptr || graph_->context == nullptr || graph_->context != current_context())
+        return wire::kNotSplit;
       const std::int32_t status = parts_.launch_next(stream_);
       return status != CUDA_SUCCESS ? status : wait_for_stream(stream_);
     }));
@@ -287,6 +304,7 @@ class Watch {
       const wire::Order order = wire::take<wire::Order>(reply).value_or(wire::Order());
       if (order.scan_job != wire::kNoScanJob) scan_job_ = order.scan_job;
       if (order.unwatched_until != 0) ring_.unwatched_until() = order.unwatched_until;
+      if (moment == wire::Moment::kBegin) observed_launches = order.observed_launches;
       if (order.action == wire::Action::kStopDebugger) {
         kspy_debugger_symbol = reinterpret_cast<const char*>(reply.data());
         kspy_debugger_stop();
@@ -340,7 +358,7 @@ void note_new_graph(const wire::RingWriter& ring, CUgraphExec graph, std::uint64
   if (!ring.collector().takes_turns) return;
   WatchedGraph& watched = watched_graphs.find_or_add(ColdSection(), graph);
   watched.is_never_watched = false;
-  watched.needs_own_launch = needs_own_launch;
+  watched.context = needs_own_launch ? nullptr : current_context();
   watched.kernels = kernels;
 }
 

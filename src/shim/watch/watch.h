@@ -27,8 +27,8 @@ template <typename Call>
 // nothing in the program keeps that memory until the scan has run. `stream` is that of cuMemFreeAsync.
 void await_scans_of_freed(std::optional<CUstream> stream);
 
-// `needs_own_launch` if the graph does more than the collector is told, so that its nodes cannot stand for
-// it.
+// `needs_own_launch` if the graph does more than the collector is told, or runs outside the current context,
+// so that its nodes cannot stand for it.
 void note_new_graph(const wire::RingWriter& ring, CUgraphExec graph, std::uint64_t kernels,
                     bool needs_own_launch);
 void note_changed_graph(CUgraphExec graph);

@@ -33,8 +33,7 @@ Result result_of_launch(Stream* stream) {
 
 // A tracer that waits can break a capture or hang a collective.
 Result synchronize_for_program(const char* name, const Stream* stream) {
-  const bool is_traced = std::getenv("KSPY_COLLECTOR") != nullptr || std::getenv("LD_PRELOAD") != nullptr;
-  if (is_traced && std::getenv("MOCK_PROGRAM_SYNCHRONIZES") == nullptr) forbidden(name);
+  if (is_traced() && std::getenv("MOCK_PROGRAM_SYNCHRONIZES") == nullptr) forbidden(name);
   return synchronize(stream);
 }
 

@@ -182,6 +182,9 @@ Result cuGraphDestroyNode(Node* node) {
   return 0;
 }
 Result mock_add_node(Graph* graph, int type) { return add_node(graph, type, nullptr, 0), 0; }
+Result mock_add_last_node(Graph* graph, int type) {
+  return add_node(graph, type, &graph->nodes.back(), 1), 0;
+}
 
 Result cuGraphKernelNodeSetAttribute(Node* node, int id, const std::array<char, 64>* value) {
   return node->attributes[id] = *value, 0;

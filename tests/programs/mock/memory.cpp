@@ -19,7 +19,8 @@ Result allocate(void** address, std::size_t size, void* wanted = nullptr) {
 
 // A tracer may wait and copy only if the user has asked for that, and never during a capture.
 void require_permission(const char* name, Stream* stream) {
-  if (std::getenv("MOCK_MAY_WAIT") == nullptr || stream_of(stream).capture != nullptr) forbidden(name);
+  if ((is_traced() && std::getenv("MOCK_MAY_WAIT") == nullptr) || stream_of(stream).capture != nullptr)
+    forbidden(name);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <string>
@@ -33,6 +34,10 @@ struct Function {
 struct Dimensions {
   unsigned x, y, z;
 };
+
+inline bool is_traced() {
+  return std::getenv("KSPY_COLLECTOR") != nullptr || std::getenv("LD_PRELOAD") != nullptr;
+}
 
 struct KernelNodeParams {
   Function* function;
