@@ -112,7 +112,7 @@ std::string count_text(std::uint64_t errors, std::uint64_t advice) {
   return advice == 0 ? of_errors : errors == 0 ? of_advice : of_errors + " and " + of_advice;
 }
 
-std::string describe_coverage(const record::Coverage& coverage) {
+std::string describe_coverage(const record::Coverage& coverage, bool has_verb) {
   std::vector<record::Unchecked> rows = coverage.unchecked;
   std::ranges::stable_sort(rows, std::greater(), &record::Unchecked::count);
   std::uint64_t total = coverage.checked;
@@ -123,8 +123,9 @@ std::string describe_coverage(const record::Coverage& coverage) {
                            count, reason);
     if (!example.empty()) reasons += fmt::format(" ({}{})", count > 1 ? "such as " : "", example);
   }
-  return printable(fmt::format("{} checked {} of {}{}", coverage.option, coverage.checked,
-                               counted(total, "launch", "launches"), reasons));
+  const std::string share = fmt::format("{} of {}", coverage.checked, counted(total, "launch", "launches"));
+  return printable((has_verb ? coverage.option + " checked " + share : share + ", with " + coverage.option) +
+                   reasons);
 }
 
 }  // namespace kspy::check

@@ -14,8 +14,8 @@ std::string one_line(const record::Finding& finding, bool names_process = false)
 // "2 errors and 1 piece of advice".
 std::string count_text(std::uint64_t errors, std::uint64_t advice);
 
-// "--sync checked 2 of 3 launches", and why not the others.
-std::string describe_coverage(const record::Coverage& coverage);
+// "--sync checked 2 of 3 launches", or with no verb "2 of 3 launches, with --sync". Then why not the others.
+std::string describe_coverage(const record::Coverage& coverage, bool has_verb = true);
 
 // "y_ptr (buf12) float32[64, 256]". A weight's name takes the place of the parameter's.
 std::string tensor_text(std::string_view parameter, const record::Buffer& buffer,

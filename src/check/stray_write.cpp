@@ -55,14 +55,14 @@ record::Finding stray_finding(const Overrun& facts) {
   finding.message = stray_message(facts);
   finding.remedy = stray_remedy(facts);
   finding.count = facts.count > 1 ? facts.count : 0;
-  finding.details.push_back(fmt::format("{} changed, from {} to {} bytes {} its own {}{}",
-                                        byte_count_text(facts.changed_bytes), facts.gap, facts.distance,
-                                        facts.is_before ? "before" : "behind", facts.size,
-                                        facts.is_cut ? ", and kspy looked no further" : ""));
+  finding.details.push_back(
+      fmt::format("the changes lie {} to {} bytes {} its own {}{}. Of that stretch, {} got new values",
+                  facts.gap, facts.distance, facts.is_before ? "before" : "behind", facts.size,
+                  facts.is_cut ? ", and kspy looked no further" : "", byte_count_text(facts.changed_bytes)));
   for (const Victim& victim : facts.victims) {
     const bool has_place = victim.buffer && victim.unused.empty();
     finding.details.push_back(
-        fmt::format("{} in {}{}", byte_count_text(victim.size), victim_text(victim),
+        fmt::format("the stretch has {} of {}{}", byte_count_text(victim.size), victim_text(victim),
                     has_place ? fmt::format(", from byte {} of its buffer", victim.buffer->offset) : ""));
   }
   if (!facts.doubt.empty()) finding.details.emplace_back(doubt_text(facts.doubt));

@@ -141,7 +141,7 @@ class LogSurvey {
                                     process_count(working_)));
     std::uint64_t total = 0;
     for (const auto& [option, coverage] : coverage_) {
-      checked.push_back(describe_coverage(coverage));
+      checked.push_back(describe_coverage(coverage, false));
       total += coverage.checked;
     }
     for (const auto& [bugs, options] : kOptionalChecks) {

@@ -58,13 +58,12 @@ std::int64_t TickClock::synchronize() {
   return latest_.ns;
 }
 
-std::int64_t TickClock::to_unix_us(std::uint64_t ticks) {
+std::int64_t TickClock::exact_unix_us(std::uint64_t ticks) const {
   // Bounded, so that an overwritten event cannot drag all later times along.
   const double since_latest =
       std::clamp(static_cast<double>(static_cast<std::int64_t>(ticks - latest_.ticks)) * ns_per_tick_,
                  static_cast<double>(first_.ns - latest_.ns), double{kSecond});
-  const std::int64_t us = (latest_.ns + static_cast<std::int64_t>(since_latest) + unix_offset_ns_) / 1000;
-  return last_us_ = std::max(last_us_, us);
+  return (latest_.ns + static_cast<std::int64_t>(since_latest) + unix_offset_ns_) / 1000;
 }
 
 void GpuTimes::Call::take(const wire::KernelTime& kernel, const GpuTime& time) {

@@ -24,8 +24,9 @@ class TickClock {
   std::int64_t now_us() const { return (latest_.ns + unix_offset_ns_) / 1000; }
 
   std::int64_t unix_offset_ns() const { return unix_offset_ns_; }
+  std::int64_t exact_unix_us(std::uint64_t ticks) const;
   // Never earlier than the last answer, so that times rise in the order of the ring.
-  std::int64_t to_unix_us(std::uint64_t ticks);
+  std::int64_t to_unix_us(std::uint64_t ticks) { return last_us_ = std::max(last_us_, exact_unix_us(ticks)); }
 
  private:
   struct Sample {

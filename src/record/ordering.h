@@ -92,16 +92,17 @@ struct Work : Ordered {
   static constexpr std::string_view kAllocation = "cuMemAllocAsync", kFree = "cuMemFreeAsync";
 
   std::string_view label, layer, transfer, skipped;
-  bool is_new_kernel = false, continues_op = false;
+  bool is_new_kernel = false, continues_op = false, polls = false, signals = false, is_on_host = false;
   std::uint32_t branch = 0, place = 0;
   std::vector<std::uint32_t> follows;
   std::optional<Site> replayed_by;
   std::vector<Use> uses;
 
-  static constexpr std::string_view kType = "work",
-                                    kWhen =
-                                        "Under `--check`, a launch, a copy, a memset, or an allocation or a "
-                                        "free in stream order. See [races](race.md)";
+  static constexpr std::string_view
+      kType = "work",
+      kWhen =
+          "Under `--check`, a launch, a copy, or another use of memory that the GPU can reach. "
+          "See [races](race.md)";
   static constexpr void fields(auto& field) {
     Ordered::fields(field);
     field("seq", &Call::seq, kIfSet);
@@ -113,6 +114,10 @@ struct Work : Ordered {
           Values{"from_pageable to_host"});
     field("new_kernel", &Work::is_new_kernel, kIfSet, "It is the kernel's first launch");
     field("continues_op", &Work::continues_op, kIfSet, "Its operator has made a launch already");
+    field("polls", &Work::polls, kIfSet, "Its code may spin until other work sets a flag");
+    field("signals", &Work::signals, kIfSet, "Its code may set a flag in pinned memory");
+    field("on_host", &Work::is_on_host, kIfSet,
+          "It is an operator on a pinned tensor, or a `cuMemFree` that does not wait, and has no stream");
     field("branch", &Work::branch, kIfSet);
     field("place", &Work::place, kIfSet);
     field("follows", &Work::follows, kIfSet,

@@ -54,13 +54,14 @@ enum class OrderCall : std::uint8_t {
   kEventDone,
   kAllocate,  // In stream order.
   kFree,
+  kHostUse,  // An operator runs on the CPU. Its tensors follow as in wire/tensors.h, the written ones first.
 };
 
 // A call that orders work, and does not wait. Only sent under `records_order`, and never in a graph capture.
 struct OrderEvent {
   Call call;
-  std::uint64_t handle;  // The event or the address.
-  std::uint64_t stack;   // Only for kFree.
+  std::uint64_t handle;  // The event, the address, or for kHostUse the words of written tensors.
+  std::uint64_t stack;   // Only for kFree and kHostUse.
   FunctionName function;
   OrderCall order;
 };

@@ -24,7 +24,7 @@ class Timeline:
     def call(self, kind, line, wait_us=None, **fields):
         waited = {} if wait_us is None else {"wait_ns": 1000 * wait_us}
         place = {"caller": f"train.py:{line}", "stack_id": self.lines.setdefault(line, len(self.lines) + 1)}
-        self.add(kind, serial=self.serial, tid=1, device=0, stream=7, **place, **waited, **fields)
+        self.add(kind, serial=self.serial, tid=1, device=0, stream=7, **place | waited | fields)
         self.serial += 1
         self.now += wait_us or 10
 
@@ -101,6 +101,7 @@ def test_with_times_it_ranks_by_the_gpus_idle_time(tracer):
     assert summary(advice)[:2] == [("host_busy", "14", 4), ("host_sync", "9", 5)]
     assert advice[0]["lost_ns"] == 4 * (10_010 - 100) * 1000
     assert advice[0]["related"][0]["caller"] == "train.py:9"
+    assert sorted(summary(advice[2:])) == [("host_sync", "11", 6), ("host_sync", "13", 6)]
     assert all(each["lost_ns"] < 1_000_000 for each in advice[2:])
 
 
@@ -153,6 +154,30 @@ def test_the_first_steps_loads_are_warm_up(tracer):
         job.launch(2, "normal")
     training(job, 5)
     assert job.advice(tracer) == []
+
+
+def test_an_optimizer_that_makes_its_state_is_warm_up(tracer):
+    job = Timeline()
+    for step in range(2):
+        training(job, 1)
+        for _ in range(20 * (step == 0)):
+            job.launch(11, "fill", stack_id=100)
+        job.now += 50_000 * (step == 0)
+        job.launch(11, "adam")
+    assert job.advice(tracer) == []
+
+
+def test_an_autotuner_is_part_of_its_kernels_load(tracer):
+    job = Timeline()
+    training(job, 4)
+    job.add("stack", id=100, frames=[{"function": "do_bench", "file": "testing.py", "line": 1}])
+    job.now += 700_000
+    for trial in range(5):
+        job.synchronize(6, stack_id=100)
+        job.launch(6, "mlp", variant=trial + 1, stack_id=100)
+    training(job, 4, variant=1)
+    (late,) = job.advice(tracer)
+    assert (late["kind"], late["count"], late["lost_ns"] // 10**8) == ("late_load", 5, 7)
 
 
 def test_a_kernel_that_is_compiled_again_is_a_late_load(tracer):

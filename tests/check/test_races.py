@@ -40,6 +40,7 @@ def unchecked_in(run):
     }
 
 
+UNKNOWN_ORDER = "a flag, a semaphore, a host function or a graph's event may order two uses of its memory"
 UNORDERED = """
     for _ in range(5):
         run("produce", first, data, COUNT)  # writes
@@ -70,7 +71,7 @@ def test_a_race_in_a_loop_is_one_finding_with_both_lines(driver):
     assert "--check checked 15 of 15 launches" in run.stderr
 
     assert errors_in(trace(driver, UNORDERED, "fixed").records) == []
-    assert "Checked: --check checked 15 of 15" in driver.kspy("check", driver.log).stdout
+    assert "Checked: 15 of 15 launches, with --check" in driver.kspy("check", driver.log).stdout
 
 
 def test_a_log_gives_the_finding_again(mock):
@@ -227,12 +228,27 @@ PAIRS = {
     "behind a kernel's flag": (
         "run('produce', S, data, COUNT); run('tally', S, other)",
         "run('consume_on_flag', S, other, data, result)",
-        "-E",
+        "--",
     ),
     "behind the host's flag": (
         "run('produce', S, data, COUNT)",
         "run('consume_on_flag', S, host, data, result)",
+        "E-",
+    ),
+    "behind a kernel that only waits for the host": (
+        "run('produce', S, data, COUNT)",
+        "run('await_flag', S, host); run('consume', S, data, result, COUNT)",
         "EE",
+    ),
+    "behind a loop that updates a word": (
+        "run('produce', S, data, COUNT)",
+        "run('update_by_swap', S, other); run('consume', S, data, result, COUNT)",
+        "E-",
+    ),
+    "a range that ends where the other begins": (
+        "run('produce', S, at(data, BYTES // 2), COUNT // 2, grid=4)",
+        "run('add_up', S, data, at(data, BYTES // 2), result)",
+        "--",
     ),
     "a copy of the other half": (
         "copy('HtoD', data, pinned(), BYTES // 2, on=S)",
@@ -300,7 +316,48 @@ def test_work_behind_a_wait_for_a_value_is_not_judged(mock):
         """,
     )
     assert [race["seq"] for race in errors_in(run.records)] == [3]
-    assert list(unchecked_in(run).values()) == [1]
+    assert unchecked_in(run) == {UNKNOWN_ORDER: 2}
+
+
+PRODUCE, CONSUME = "run('produce', first, data, COUNT)", "run('consume', second, data, result, COUNT)"
+RAISE = "run('raise_flag', first, other)"
+BY_FLAG = {
+    "a kernel that only waits": [PRODUCE, RAISE, "run('await_flag', second, other)", CONSUME],
+    "that is launched first": ["run('await_flag', second, other)", CONSUME, PRODUCE, RAISE],
+    "for a variable": [PRODUCE, "run('await_variable', second)", CONSUME],
+    "in a graph": [
+        PRODUCE,
+        "graph = capture(second, lambda: run('await_flag', second, other))",
+        "call('cuGraphLaunch', instantiate(graph), second)",
+        CONSUME,
+    ],
+    "that the host has seen end": [
+        PRODUCE,
+        "third = stream(); run('await_flag', third, other); call('cuStreamSynchronize', third)",
+        CONSUME,
+    ],
+    "a flag for the host": [PRODUCE, "run('raise_flag', first, pinned())", CONSUME],
+}
+
+
+@pytest.mark.parametrize("image", ["streams.fatbin", "streams.cubin"])
+@pytest.mark.parametrize("case", BY_FLAG)
+def test_work_that_a_flag_may_order_is_unchecked(mock, case, image):
+    run = trace(mock, "\n".join(BY_FLAG[case]) + "\n", image=image)
+    assert findings_in(run.records) == []
+    assert UNKNOWN_ORDER in unchecked_in(run)
+
+
+def test_a_kernel_that_waits_leaves_other_work_checked(mock):
+    body = f"""
+        run("await_flag", second, other)
+        {CONSUME}
+        call("cuStreamSynchronize", second)
+        {PRODUCE}
+        {CONSUME}
+    """
+    run = trace(mock, body)
+    assert ([race["seq"] for race in errors_in(run.records)], unchecked_in(run)) == ([3], {})
 
 
 GRAPH = """
@@ -377,6 +434,42 @@ def test_stream_ordered_allocation(mock, waits, message):
     assert [(message in race["message"], race["count"]) for race in found] == ([(True, 3)] if message else [])
 
 
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_plain_free_of_a_pools_memory_waits_for_nothing(driver, waits):
+    body = f"""
+        call("cuMemFree_v2", make("cuMemAllocAsync", c_size_t(BYTES), first))
+        block = make("cuMemAllocAsync", c_size_t(BYTES), first)
+        run("produce", first, block, COUNT)
+        {"call('cuStreamSynchronize', first)" if waits else "pass"}
+        call("cuMemFree_v2", block)
+    """
+    found = [(each["label"], each["related"][0]["label"]) for each in errors_in(trace(driver, body).records)]
+    assert found == ([] if waits else [("cuMemFree", "produce")])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_race_on_a_graphs_own_memory(tracer, waits):
+    """The mock cannot capture two streams."""
+    body = f"""
+        def work():
+            block = make("cuMemAllocAsync", c_size_t(BYTES), first)
+            call("cuMemsetD32Async", block, 0, c_size_t(COUNT), first)
+            wait_stream(second, first)
+            run("produce", first, block, COUNT)
+            {"wait_stream(second, first)" if waits else "pass"}
+            run("consume", second, block, result, COUNT)
+            wait_stream(first, second)
+            call("cuMemFreeAsync", block, first)
+        executable = instantiate(capture(first, work))
+        for on in (first, second):
+            call("cuGraphLaunch", executable, on)
+    """
+    run = trace(tracer, body)
+    assert [(each["kind"], each["count"]) for each in errors_in(run.records)] == [("race", 2)] * (not waits)
+    assert unchecked_in(run) == {}
+
+
 def test_a_launch_on_freed_memory(mock):
     body = """
         block = allocate(BYTES)  # allocates
@@ -416,16 +509,6 @@ def test_freed_memory_in_a_parameter_of_no_type(mock, image):
     assert [(each["kind"], each["seq"]) for each in errors_in(run.records)] == [("stale_pointer", 0)]
 
 
-def test_another_processs_memory_where_a_freed_buffer_was(mock):
-    body = """
-        call("cuMemFree_v2", data)
-        class Handle(ctypes.Structure):
-            _fields_ = (("words", c_uint64 * 8),)
-        run("consume", first, make("cuIpcOpenMemHandle_v2", Handle((data.value,)), 1), result, COUNT)
-    """
-    assert errors_in(trace(mock, body).records) == []
-
-
 # PyTorch's allocator, as far as kspy sees it.
 TENSORS = """
     c10 = ctypes.CDLL(str(PROGRAMS / "libmock_c10.so"), ctypes.RTLD_GLOBAL)
@@ -435,6 +518,29 @@ TENSORS = """
     def free(address):
         c10.report_tensor(address, ctypes.c_long(-BYTES), 1)
 """
+
+
+@pytest.mark.parametrize("image", ["streams.fatbin", "streams.cubin"])
+def test_the_end_of_a_range_may_point_to_a_freed_neighbour(mock, image):
+    body = """
+    pool = allocate(2 * BYTES)
+    left, right = tensor(pool), tensor(at(pool, BYTES))
+    free(right)
+    run("add_up", first, left, right, result)
+    run("add", first, left, right, result, COUNT)
+    """
+    run = trace(mock, TENSORS + body.rstrip(" "), image=image)
+    assert [(each["kind"], each["label"]) for each in errors_in(run.records)] == [("stale_pointer", "add")]
+
+
+def test_another_processs_memory_where_a_freed_buffer_was(mock):
+    body = """
+        call("cuMemFree_v2", data)
+        class Handle(ctypes.Structure):
+            _fields_ = (("words", c_uint64 * 8),)
+        run("consume", first, make("cuIpcOpenMemHandle_v2", Handle((data.value,)), 1), result, COUNT)
+    """
+    assert errors_in(trace(mock, body).records) == []
 
 
 @pytest.mark.parametrize("is_reused", [False, True])
@@ -502,6 +608,42 @@ def test_pytorchs_operators_say_what_they_touch(pytorch, earlier, later, verdict
     found = findings_in(run.records)
     assert [(each["kind"], each["severity"]) for each in found] == ([("race", verdict)] if verdict else [])
     assert all("float32[" in each["message"] and "wait_stream" in each["remedy"] for each in found)
+
+
+@pytest.mark.parametrize(
+    ("direction", "then", "said"),
+    [
+        ("DtoH", "host.sum(), host.max()", "aten::sum reads"),
+        ("DtoH", "host[3].item()", "aten::item reads"),
+        ("DtoH", "torch.cat([host, host])", "aten::cat reads"),
+        ("DtoH", "call('cuStreamSynchronize', side), host.sum()", None),
+        ("DtoH", "host[8:].sum(), host.view(4, 4).t(), host.numpy(), torch.empty_like(host)", None),
+        ("HtoD", "host.copy_(torch.ones(16))", "aten::copy_ writes"),
+        ("HtoD", "torch.add(torch.ones(16), 1, out=host)", "aten::add writes"),
+        ("HtoD", "host.sum(), host.clone(), host[8:].zero_()", None),
+    ],
+)
+def test_the_host_uses_a_pinned_tensor_during_its_copy(pytorch, direction, then, said):
+    source = f"""
+        from cuda_driver import allocate
+        side, device = make("cuStreamCreate", 1), allocate(64)
+        pinned = make("cuMemAllocHost_v2", ctypes.c_size_t(64))
+        host = torch.frombuffer((ctypes.c_float * 16).from_address(pinned.value), dtype=torch.float32)
+        on_gpu(torch.ones(1))
+        sides = (pinned, device) if "{direction}" == "DtoH" else (device, pinned)
+        call("cuMemcpy{direction}Async_v2", *sides, ctypes.c_size_t(32), side)
+        {then}
+    """
+    run = pytorch.trace(
+        torch_on_mock(textwrap.dedent(source)),
+        {"check": True},
+        {"MOCK_PROGRAM_COPIES": "1", "MOCK_PROGRAM_SYNCHRONIZES": "1"},
+    )
+    found = findings_in(run.records)
+    assert [(each["severity"], each["message"].partition(" buf")[0]) for each in found] == (
+        [("error", said)] if said else []
+    )
+    assert all("on the host, and nothing orders that after copy" in each["message"] for each in found)
 
 
 def test_the_default_stream_is_named(pytorch):

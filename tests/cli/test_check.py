@@ -39,7 +39,7 @@ def found(tracer, *logs, status=1):
         (
             checked([launch()]),
             0,
-            "--locate checked 1 of 1 launch\nNot checked: NaNs. Use kspy run --check-finite",
+            "1 of 1 launch, with --locate\nNot checked: NaNs. Use kspy run --check-finite",
         ),
         (checked([launch(), finding("hang", severity="advice")]), 0, "No errors, and 1 piece of advice"),
         (

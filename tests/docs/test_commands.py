@@ -41,7 +41,7 @@ def readme(page):
     page.run("--time")
     page.run("summary", r"^ +5 .* train\.py:\d+$")
     page.run("--locate")
-    page.shell("kspy check crash.jsonl", "--locate checked 5 of 5")
+    page.shell("kspy check crash.jsonl", "5 of 5 launches, with --locate")
     page.run("--check-finite", "--check-finite checked 5 of 5")
     page.run("--check-bounds", "--check checked 5 of 5", "--check-bounds checked")
     page.run("kspy check", "^No findings$")

@@ -206,7 +206,7 @@ void fuzz_sass(binary::Bytes input) {
     kernel.params = take_params(cursor);
     kernel.attributes = cursor.take(cursor.fixed<std::uint16_t>());
     kernel.code = cursor.rest();
-    binary::sass::stores_plainly(kernel.code, kernel.architecture);
+    binary::sass::habits_of(kernel.code, kernel.architecture);
     use_reads(binary::find_reads(kernel), kernel.params, input);
   });
 }

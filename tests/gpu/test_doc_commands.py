@@ -35,7 +35,7 @@ def readme(page):
     page.shell("kspy print log.jsonl", r"^0: aten::addmm\(.*0\.weight float32\[128, 64\]")
     page.run("summary", TIMED_ROW + r"train.py:14$")
     page.run("--locate")
-    page.shell("kspy check crash.jsonl", "--locate checked")
+    page.shell("kspy check crash.jsonl", "launches, with --locate")
     page.run("--check-finite")
     page.query("nan.jsonl", "length > 100 and all(.fault or .wrote_nonfinite > 0 | not)", "true")
     page.run("--check-bounds", "--check-bounds checked")
@@ -85,11 +85,11 @@ def nan(page):
 
 
 def race(page):
-    provide(page, "train.py", "torch_streams.py", "no_wait")
+    provide(page, "train.py", "docs/race.py")
     page.run("both.jsonl", "error: race")
     page.run("log.jsonl")
     page.run("kspy check", "error: race", "wait_stream", as_shown=False, status=1)
-    provide(page, "train.py", "torch_strays.py")
+    provide(page, "train.py", "docs/stray.py")
     page.run("bounds.jsonl", "error: stray_write: scale wrote up to 3072 bytes past the end of out_ptr")
 
 
@@ -100,7 +100,7 @@ def slow_step(page):
     page.run("--by op")
     page.run("perfetto")
     page.shell("grep -ac aten::addmm run.pftrace")
-    provide(page, "train.py", "torch_streams.py", "idle")
+    provide(page, "train.py", "docs/idle.py")
     page.run("--check")
     page.run("kspy check", "advice: host_busy", "advice: host_sync", as_shown=False)
 

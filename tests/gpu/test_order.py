@@ -17,7 +17,16 @@ ALLOCATORS = {
     "async": {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
     "uncached": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
 }
-RACES = ["no_wait", "early_copy", "no_record_stream", "other_thread", "triton_rows", "graph_branches"]
+RACES = [
+    "no_wait",
+    "early_copy",
+    "no_record_stream",
+    "other_thread",
+    "triton_rows",
+    "graph_branches",
+    "early_read",
+    "early_refill",
+]
 
 
 def evidence(run):
@@ -28,9 +37,9 @@ def evidence(run):
     return "\n".join([run.stderr[-8000:], *(json.dumps(each)[100:900] for each in ordered[:end][-25:])])
 
 
-def planted(tracer, *arguments, options=CHECK):
+def planted(tracer, *arguments, options=CHECK, env=None):
     command = workload("torch_streams.py")
-    return tracer.trace([*command, *arguments], options), lambda name: marked_line(command[1], name)
+    return tracer.trace([*command, *arguments], options, env), lambda name: marked_line(command[1], name)
 
 
 @pytest.mark.parametrize("case", RACES)
@@ -41,6 +50,13 @@ def test_a_race_is_charged_to_both_lines(tracer, case):
     ]
     assert found == [("race", {line(case), line(f"{case} earlier")})], evidence(run)
     assert ("record_stream" in errors_in(run.records)[0]["remedy"]) == (case == "no_record_stream")
+
+
+@pytest.mark.parametrize("allocator", ["expandable", "async"])
+def test_each_allocator_can_give_a_block_out_too_early(tracer, allocator):
+    run, line = planted(tracer, "no_record_stream", env=ALLOCATORS[allocator])
+    found = [(each["caller"], "record_stream" in each["remedy"]) for each in errors_in(run.records)]
+    assert found == [(line("no_record_stream"), True)], evidence(run)
 
 
 def test_a_graphs_freed_tensor(tracer):
@@ -70,8 +86,11 @@ def test_an_idle_gpu_is_explained(tracer, options):
 
 def test_a_new_shape_is_a_late_load(tracer):
     run, line = planted(tracer, "recompile")
-    late = [each["caller"] for each in findings_in(run.records) if each["kind"] == "late_load"]
-    assert late == [line("recompile")], run.stderr
+    advice = [
+        (each["kind"], each["caller"]) for each in findings_in(run.records) if each["kind"] != "host_busy"
+    ]
+    assert advice == [("late_load", line("recompile"))], run.stderr
+    print(run.stderr)
 
 
 WITH_STREAMS = [

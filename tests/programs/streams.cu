@@ -70,3 +70,33 @@ __global__ void consume_on_flag(const volatile int* flag, const float* in, float
   }
   out[thread_index()] = in[thread_index()];
 }
+
+__global__ void await_flag(int* flag) {
+  while (atomicCAS(flag, 1, 0) != 1) {
+  }
+}
+
+__device__ volatile int is_ready;
+
+__global__ void await_variable() {
+  while (is_ready == 0) {
+  }
+}
+
+__global__ void raise_flag(volatile int* flag) { *flag = 1; }
+
+// Its loop waits for no one.
+__global__ void update_by_swap(int* greatest) {
+  for (int seen = *greatest, expected = ~seen; expected != seen;) {
+    expected = seen;
+    seen = atomicCAS(greatest, expected, max(expected, thread_index()));
+  }
+}
+
+__global__ void add_up(const float* begin, const float* end, float* sum) {
+  if (begin + thread_index() < end) atomicAdd(sum, begin[thread_index()]);
+}
+
+__global__ void add(const float* left, const float* right, float* out, int count) {
+  if (thread_index() < count) out[thread_index()] = left[thread_index()] + right[thread_index()];
+}

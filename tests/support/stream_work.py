@@ -27,6 +27,12 @@ SYMBOLS = {
     "fill_masked": "_Z11fill_maskedPfjj",
     "read_left_twice": "_Z15read_left_twicePKfPf",
     "consume_on_flag": "_Z15consume_on_flagPVKiPKfPf",
+    "await_flag": "_Z10await_flagPi",
+    "await_variable": "_Z14await_variablev",
+    "raise_flag": "_Z10raise_flagPVi",
+    "update_by_swap": "_Z14update_by_swapPi",
+    "add_up": "_Z6add_upPKfS0_Pf",
+    "add": "_Z3addPKfS0_Pfi",
 }
 CODE = image(os.environ.get("TEST_STREAMS_IMAGE", "streams.fatbin"))
 kernels = {name: load(symbol, CODE) for name, symbol in SYMBOLS.items()}

@@ -361,17 +361,35 @@ std::int32_t address_slot(std::uint32_t architecture) {
 
 Instruction decode(Bytes code, std::uint32_t architecture) { return Decoder(code, architecture).decode(); }
 
-bool stores_plainly(Bytes code, std::uint32_t architecture) {
-  constexpr unsigned kStoreGlobal = 0x186;
-  // ATOM, RED and their forms for global memory, for floats and with a comparison.
-  constexpr std::array kAtomics = {0x18aU, 0x18bU, 0x18eU, 0x1a2U, 0x1a3U, 0x1a6U, 0x1a8U, 0x1a9U};
-  bool has_store = false;
-  for (std::size_t at = 0; at + kInstructionBytes <= code.size(); at += kInstructionBytes) {
-    const unsigned opcode = read<std::uint16_t>(code, at, "an instruction") % kOpcodes.size();
-    if (std::ranges::count(kAtomics, opcode) > 0) return false;
-    has_store = has_store || opcode == kStoreGlobal;
+Habits habits_of(Bytes code, std::uint32_t architecture) {
+  constexpr unsigned kLoad = 0x180, kLoadGlobal = 0x181, kStore = 0x185, kStoreGlobal = 0x186, kFence = 0x192;
+  // ATOM and RED, with their forms for global memory, for floats and with a comparison. RED has no result.
+  constexpr std::array kAtomics = {0x18aU, 0x18bU, 0x1a2U, 0x1a3U, 0x1a8U, 0x1a9U};
+  constexpr std::array kReductions = {0x18eU, 0x1a6U};
+  Habits habits;
+  bool has_atomic = false;
+  std::optional<std::int64_t> last_poll;
+  for (std::size_t at = 0; is_known_architecture(architecture) && at + kInstructionBytes <= code.size();
+       at += kInstructionBytes) {
+    const auto bits = read<__uint128_t>(code, at, "an instruction");
+    const auto opcode = static_cast<unsigned>(bits % kOpcodes.size());
+    // STRONG.GPU or STRONG.SYS.
+    const auto scope = static_cast<unsigned>(bits >> 77) % 16;
+    const bool is_strong = scope >= 10 || (scope == 7 && architecture >= 80);
+    const bool is_atomic = std::ranges::count(kAtomics, opcode) > 0;
+    has_atomic |= is_atomic || std::ranges::count(kReductions, opcode) > 0;
+    habits.stores_plainly |= opcode == kStoreGlobal;
+    habits.may_signal |=
+        has_atomic || opcode == kFence || (is_strong && (opcode == kStore || opcode == kStoreGlobal));
+    if (is_atomic || (is_strong && (opcode == kLoad || opcode == kLoadGlobal))) last_poll = at;
+    if (last_poll && kOpcodes[opcode].operation == kBranch) {
+      habits.may_poll |= static_cast<std::int64_t>(at + kInstructionBytes) +
+                             decode(code.subspan(at), architecture).distance <=
+                         *last_poll;
+    }
   }
-  return has_store && is_known_architecture(architecture);
+  habits.stores_plainly &= !has_atomic;
+  return habits;
 }
 
 }  // namespace kspy::binary::sass

@@ -88,7 +88,14 @@ std::int32_t address_slot(std::uint32_t architecture);
 // Of the first kInstructionBytes of `code`. The architecture must be known.
 Instruction decode(Bytes code, std::uint32_t architecture);
 
-// Whether the code stores to global memory, and has no atomics there. False for an unknown architecture.
-bool stores_plainly(Bytes code, std::uint32_t architecture);
+// What code does with global memory.
+struct Habits {
+  bool stores_plainly = false;  // It stores, and has no atomics.
+  bool may_poll = false;        // A loop has an atomic, or a load that sees what others store meanwhile.
+  bool may_signal = false;      // It has a fence, an atomic, or a store that others see at once.
+};
+
+// None for an unknown architecture.
+Habits habits_of(Bytes code, std::uint32_t architecture);
 
 }  // namespace kspy::binary::sass

@@ -16,7 +16,8 @@ struct Actor {
   Moment moment;
   std::uint64_t serial = 0;
   std::uint32_t branch = 0, place = 0;
-  bool is_from_pageable = false, is_on_default_stream = false;
+  bool is_from_pageable = false, is_on_default_stream = false, is_on_host = false;
+  bool is_obscured = false;  // Anything may precede it.
 };
 
 struct PastUse {
@@ -29,6 +30,7 @@ struct PastUse {
   Access access = Access::kUnknown;
   Extent extent = Extent::kMaybe;
   std::uint64_t buffer_id = 0;
+  ByteRange buffer;
   bool is_tensor = false;
   std::string name;
 };
@@ -42,7 +44,6 @@ class History {
 
   // First visits the earlier uses nearby that are not ordered before this one, some more than once.
   void add(const std::shared_ptr<const PastUse>& use, const IsOrdered& is_ordered, const Visit& visit);
-  void erase(ByteRange range) { uses_.erase(range.address, range.end()); }
 
   // Whether a use that was certain has been dropped for want of room since the last call.
   bool take_overflow() { return std::exchange(has_overflowed_, false); }

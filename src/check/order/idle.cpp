@@ -87,6 +87,7 @@ class IdleCheck final : public Check {
   using Check::Check;
 
   void take(const record::Record& record) override {
+    benchmarks_.take(record);
     if (const auto* work = record.as<record::Work>()) return take_work(*work);
     if (const auto* sync = record.as<record::Sync>()) return take_sync(*sync);
     if (const auto* launch = record.as<record::Launch>()) take_times(*launch);
@@ -133,6 +134,7 @@ class IdleCheck final : public Check {
 
   // Charges the time since the last call. A kernel's first launch is late_load.cpp's matter.
   void arrive(const record::Ordered& call, bool is_load) {
+    is_load |= benchmarks_.has(call);
     const bool is_continuous = std::exchange(next_serial_, call.serial + 1) == call.serial && launches_ > 0;
     const std::int64_t gap_us = elapsed_us(until_us_, call.start_us());
     if (is_continuous && !is_load && !was_load_) {
@@ -153,19 +155,25 @@ class IdleCheck final : public Check {
   }
 
   void wait(const record::Ordered& call, Cause cause) {
-    if (launches_ == 0) return;
+    if (launches_ == 0 || benchmarks_.has(call)) return;
     key_ = "host_sync " + place_of(call.caller, cause >= Cause::kToHost ? "copy" : call.api);
     latest_wait_ =
         line_for([&] { return Line{cause, site_of(call), {}, std::string(call.api), std::string(call.op)}; });
     if (latest_wait_ != nullptr) latest_wait_->by_host.add(0, launches_);
+    // It has left the GPU with no work, even if the two clocks differ by too much to show that.
+    if (latest_wait_ != nullptr && ordering_.is_idle()) ++latest_wait_->by_gpu.us;
     add_span(latest_wait_, call.return_us(), true);
     run_us_ += elapsed_us(until_us_, call.return_us());
     until_us_ = std::max(until_us_, call.return_us());
   }
 
+  // The call takes no part in the host's spans.
+  void pass_over(const record::Ordered& call) { next_serial_ += next_serial_ == call.serial ? 1 : 0; }
+
   void take_work(const record::Work& work) {
-    arrive(work, work.is_new_kernel);
+    work.is_on_host ? pass_over(work) : arrive(work, work.is_new_kernel);
     ordering_.submit(work);
+    if (work.is_on_host) return;
     launches_ += work.seq ? 1 : 0;
     last_copy_ = work.transfer == record::Work::kToHost         ? Cause::kToHost
                  : work.transfer == record::Work::kFromPageable ? Cause::kFromPageable
@@ -174,12 +182,7 @@ class IdleCheck final : public Check {
   }
 
   void take_sync(const record::Sync& sync) {
-    if (!sync.wait_ns) {
-      if (next_serial_ == sync.serial) ++next_serial_;
-      // A signal says that work will have finished, and not that it has.
-      if (sync.action != record::Sync::kSignal) ordering_.follow(sync);
-      return;
-    }
+    if (!sync.wait_ns) return pass_over(sync), ordering_.follow(sync);
     // PyTorch copies and then synchronizes.
     const Cause cause = sync.api.find("Synchronize") == std::string_view::npos ? Cause::kFree
                         : sync.caller == latest_.caller                        ? last_copy_
@@ -229,7 +232,8 @@ class IdleCheck final : public Check {
     if (is_start_up(line)) return false;
     if (loss.us >= kLongUs && share_of(loss) >= 0.1 && (is_timed() || line.cause == Cause::kBusy))
       return true;
-    return loss.visits >= kLeastVisits && (line.cause != Cause::kBusy || share_of(loss) >= 0.02);
+    return line.cause == Cause::kBusy ? loss.visits >= kLeastVisits && share_of(loss) >= 0.02
+                                      : line.by_host.visits >= kLeastVisits && (loss.us > 0 || !is_timed());
   }
 
   record::Finding advice_on(const Line& line) const {
@@ -239,7 +243,8 @@ class IdleCheck final : public Check {
     finding.severity = record::Finding::kAdvice;
     finding.caller = line.site.caller;
     finding.stack_id = line.site.stack_id;
-    finding.count = loss.visits > 1 ? loss.visits : 0;
+    const std::uint64_t visits = line.cause == Cause::kBusy ? loss.visits : line.by_host.visits;
+    finding.count = visits > 1 ? visits : 0;
     finding.lost_ns = static_cast<std::uint64_t>(loss.us) * 1000;
     finding.remedy = idle_remedy(line);
     const std::string time =
@@ -261,6 +266,7 @@ class IdleCheck final : public Check {
   }
 
   Ordering ordering_;
+  Benchmarks benchmarks_;
   Lines lines_;
   std::string key_;
   std::deque<Span> spans_;  // Those that no timed launch has come after yet.

@@ -16,28 +16,20 @@ constexpr std::uint64_t kLaunchesOfLoop = 3, kWarmUpSteps = 2;
 constexpr std::int64_t kLeastLoadUs = 200;
 constexpr std::size_t kMaxPlaces = 100'000, kMaxLoads = 10'000;
 
-// An autotuner's trials repeat too.
-bool is_benchmark(const record::Frame& frame) {
-  return frame.function.starts_with("do_bench") || frame.function.ends_with("benchmark_gpu");
-}
-
 class LateLoadCheck final : public Check {
  public:
   using Check::Check;
 
   void take(const record::Record& record) override {
-    if (const auto* work = record.as<record::Work>()) {
-      const std::int64_t gap_us = arrive(*work);
-      if (work->is_new_kernel) add_load(*work, gap_us);
-      if (work->seq && !work->continues_op && !benchmarks_.contains(work->stack_id.value_or(0)))
-        add_launch(*work);
-    } else if (const auto* sync = record.as<record::Sync>()) {
-      arrive(*sync);
-    } else if (const auto* stack = record.as<record::Stack>();
-               stack != nullptr && benchmarks_.size() < kMaxPlaces &&
-               std::ranges::any_of(stack->frames, is_benchmark)) {
-      benchmarks_.insert(stack->id);
-    }
+    benchmarks_.take(record);
+    if (const auto* sync = record.as<record::Sync>()) return arrive(*sync);
+    const auto* work = record.as<record::Work>();
+    if (work == nullptr) return;
+    arrive(*work);
+    if (work->is_new_kernel) add_load(*work);
+    if (benchmarks_.has(*work)) return;
+    gaps_us_ = 0;
+    if (work->seq && !work->continues_op) add_launch(*work);
   }
 
   void finish() override {
@@ -59,7 +51,7 @@ class LateLoadCheck final : public Check {
   // Of one kernel from one stack and layer. All are counted in launches.
   struct Place {
     std::uint64_t count = 0, first = 0, last = 0, longest_pause = 0;
-    std::size_t caller = 0;
+    std::optional<std::uint32_t> stack_id;
   };
   struct Load {
     record::Named launch;
@@ -71,20 +63,19 @@ class LateLoadCheck final : public Check {
 
   static std::size_t hash_of(std::string_view text) { return std::hash<std::string_view>()(text); }
 
-  // Returns the time since the last call. A lazy load lies within the launch, and so before the next call.
-  std::int64_t arrive(const record::Ordered& call) {
+  // A lazy load lies within the launch, and so before the next call.
+  void arrive(const record::Ordered& call) {
     const bool is_continuous = std::exchange(next_serial_, call.serial + 1) == call.serial;
     const std::int64_t since_us = std::exchange(until_us_, call.return_us());
     const std::int64_t gap_us =
         is_continuous && since_us > 0 ? std::max(call.start_us(), since_us) - since_us : 0;
-    if (!std::exchange(was_load_, false)) return gap_us;
-    loads_.back().lost_us += static_cast<std::uint64_t>(gap_us);
-    return 0;
+    (std::exchange(was_load_, false) ? loads_.back().lost_us : gaps_us_) +=
+        static_cast<std::uint64_t>(gap_us);
   }
 
-  void add_load(const record::Work& work, std::int64_t gap_us) {
+  void add_load(const record::Work& work) {
     if (loop_ == nullptr || loads_.size() == kMaxLoads) return;
-    loads_.push_back({name_work(work), work.start_us(), launches_, static_cast<std::uint64_t>(gap_us), loop_,
+    loads_.push_back({name_work(work), work.start_us(), launches_, std::exchange(gaps_us_, 0), loop_,
                       loop_labels_.contains(hash_of(work.label))});
     was_load_ = true;
   }
@@ -93,8 +84,7 @@ class LateLoadCheck final : public Check {
     const std::size_t key = (hash_of(work.label) * 31 + hash_of(work.layer)) * 31 + work.stack_id.value_or(0);
     ++launches_;
     if (places_.size() >= kMaxPlaces && !places_.contains(key)) return;
-    Place& place =
-        places_.try_emplace(key, Place{0, launches_, launches_, 1, hash_of(work.caller)}).first->second;
+    Place& place = places_.try_emplace(key, Place{0, launches_, launches_, 1, work.stack_id}).first->second;
     place.longest_pause = std::max(place.longest_pause, launches_ - std::exchange(place.last, launches_));
     if (++place.count >= kLaunchesOfLoop) loop_ = &place;
     if (place.count == kLaunchesOfLoop) loop_labels_.insert(hash_of(work.label));
@@ -104,8 +94,8 @@ class LateLoadCheck final : public Check {
     const Place& loop = *load.loop;
     if (load.index - loop.first < kWarmUpSteps * loop.longest_pause) return false;
     // A loop that has ended, and was the smaller part of the run, only prepared for the rest.
-    const bool was_prelude = loop.last <= load.index && launches_ - loop.last > loop.last - loop.first;
-    return !was_prelude || load.is_again || hash_of(load.launch.caller) == loop.caller;
+    const bool was_prelude = loop.last <= load.index && 2 * (loop.last - loop.first) < launches_;
+    return !was_prelude || load.is_again || load.launch.stack_id == loop.stack_id;
   }
 
   static record::Finding advice_on(const std::vector<const Load*>& loads) {
@@ -133,10 +123,11 @@ class LateLoadCheck final : public Check {
   std::unordered_map<std::size_t, Place> places_;
   const Place* loop_ = nullptr;  // The latest place that is in a loop.
   std::unordered_set<std::size_t> loop_labels_;
-  std::unordered_set<std::uint32_t> benchmarks_;  // Stacks.
+  Benchmarks benchmarks_;
   std::vector<Load> loads_;
   bool was_load_ = false;
   std::int64_t until_us_ = 0;
+  std::uint64_t gaps_us_ = 0;  // The host's time since the last work of a step.
   std::uint64_t next_serial_ = 0, launches_ = 0;
 };
 

@@ -39,6 +39,11 @@ bool Ordering::is_obscured(std::uint64_t stream) const {
                              [&](const UnseenWaits& waits) { return precedes(waits.first, stream); });
 }
 
+bool Ordering::may_be_over(Moment moment) const {
+  const auto stream = streams_.find(moment.stream);
+  return moment.tick <= doubted_ || stream == streams_.end() || moment.tick <= stream->second.signalled;
+}
+
 void Ordering::join(Clock& clock, const Clock& other) {
   scratch_.clear();
   std::ranges::merge(clock, other, std::back_inserter(scratch_), {}, &Moment::stream, &Moment::stream);
@@ -103,18 +108,23 @@ std::optional<Moment> Ordering::submit(const record::Work& work) {
   const std::optional<record::GraphPlace> before =
       std::exchange(replay_, work.stream ? work.graph : std::nullopt);
   if (!work.stream) return std::nullopt;
-  if (work.graph && before && before->id == work.graph->id && before->replay == work.graph->replay)
-    return last_;
-  Stream& stream = enter(work);
-  if (work.graph) join(stream.clock, events_[event_of_graph(work.graph->id)]);
-  last_ = tick(*work.stream, stream);
-  if (work.graph) record_event(event_of_graph(work.graph->id), stream.clock);
+  if (!work.graph || !before || before->id != work.graph->id || before->replay != work.graph->replay) {
+    Stream& stream = enter(work);
+    if (work.graph) join(stream.clock, events_[event_of_graph(work.graph->id)]);
+    last_ = tick(*work.stream, stream);
+    if (work.graph) record_event(event_of_graph(work.graph->id), stream.clock);
+  }
+  if (work.polls) wait_unseen(last_);
+  if (work.signals) signal(last_.stream);
   return last_;
 }
 
-void Ordering::assume_wait(std::uint64_t stream, std::uint64_t awaited) {
-  const auto waiting = streams_.find(stream), other = streams_.find(awaited);
-  if (waiting != streams_.end() && other != streams_.end()) join(waiting->second.clock, other->second.clock);
+void Ordering::assume_wait(std::optional<std::uint64_t> stream, std::uint64_t awaited) {
+  const auto other = streams_.find(awaited);
+  if (other == streams_.end()) return;
+  if (!stream) return finish(Clock(other->second.clock));
+  if (const auto waiting = streams_.find(*stream); waiting != streams_.end())
+    join(waiting->second.clock, other->second.clock);
 }
 
 // Of its stream, or else of all on its device.
@@ -135,7 +145,7 @@ void Ordering::finish(const Clock& clock) {
   // Whatever such a wait was for has finished too.
   for (UnseenWaits& waits : unseen_) {
     if (!has_ended(waits.first)) continue;
-    forgotten_ = now_;
+    doubted_ = now_;
     waits.first = {waits.first.stream,
                    std::min(streams_.at(waits.first.stream).ended + 1, waits.latest.tick)};
   }
@@ -143,9 +153,16 @@ void Ordering::finish(const Clock& clock) {
   std::erase_if(streams_, [&](const auto& each) { return has_ended(each.second.clock); });
 }
 
-void Ordering::wait_unseen(const Sync& sync) {
-  if (!sync.stream) return;
-  const Moment moment = tick(*sync.stream, enter(sync));
+// Anyone may act on a signal.
+void Ordering::signal(std::uint64_t id) {
+  if (is_obscured(id)) doubted_ = now_;
+  for (const Moment moment : streams_.at(id).clock) {
+    if (const auto stream = streams_.find(moment.stream); stream != streams_.end())
+      stream->second.signalled = std::max(stream->second.signalled, moment.tick);
+  }
+}
+
+void Ordering::wait_unseen(Moment moment) {
   const auto earlier =
       std::ranges::find(unseen_, moment.stream, [](const UnseenWaits& each) { return each.first.stream; });
   earlier != unseen_.end() ? void(earlier->latest = moment) : unseen_.push_back({moment, moment});
@@ -156,7 +173,11 @@ void Ordering::follow(const Sync& sync) {
   replay_.reset();
   const auto event = static_cast<std::uint64_t>(sync.event.value_or(record::Address::kNull));
   if (sync.action == Sync::kRecordEvent) return record_event(event, clock_of(sync));
-  if (sync.action == Sync::kWaitUnseen) return wait_unseen(sync);
+  if (sync.action == Sync::kWaitUnseen || sync.action == Sync::kSignal) {
+    if (!sync.stream) return void(doubted_ = now_);
+    Stream& stream = enter(sync);
+    return sync.action == Sync::kSignal ? signal(*sync.stream) : wait_unseen(tick(*sync.stream, stream));
+  }
   if (sync.event) {
     const auto recorded = events_.find(event);
     const Clock none;
@@ -164,9 +185,6 @@ void Ordering::follow(const Sync& sync) {
     // A wait of a whole context is taken for one of the host's.
     return sync.action == Sync::kWaitEvent && sync.stream ? join(enter(sync).clock, clock) : finish(clock);
   }
-  // Anyone may act on a signal, so what comes before it counts as finished. A stream's unseen wait does not.
-  if (sync.action == Sync::kSignal && sync.stream && is_obscured(*sync.stream))
-    return void(forgotten_ = now_);
   finish(clock_of(sync));
 }
 

@@ -23,11 +23,11 @@ class Ordering {
  public:
   static constexpr std::size_t kMaxStreams = 256;
 
-  // Nothing for work whose stream is not known.
+  // Nothing for work that has no stream.
   std::optional<Moment> submit(const record::Work& work);
   void follow(const record::Sync& sync);
-  // As if the first stream had waited for all that the second has now.
-  void assume_wait(std::uint64_t stream, std::uint64_t awaited);
+  // As if the first stream, or else the host, had waited for all that the second has now.
+  void assume_wait(std::optional<std::uint64_t> stream, std::uint64_t awaited);
 
   // It precedes all later work.
   bool is_over(Moment moment) const { return moment.tick <= forgotten_ || has_ended(moment); }
@@ -35,6 +35,8 @@ class Ordering {
   bool precedes(Moment moment, std::uint64_t stream) const;
   // The stream is behind a wait that kspy cannot follow, so anything may precede its work.
   bool is_obscured(std::uint64_t stream) const;
+  // The host may know that it has finished, by a signal or by such a wait.
+  bool may_be_over(Moment moment) const;
   // The host has seen all work finish.
   bool is_idle() const { return streams_.empty(); }
   // Whether work has been forgotten since the last call, because too many streams had some.
@@ -46,6 +48,7 @@ class Ordering {
   struct Stream {
     Clock clock;
     std::uint64_t ended = 0;  // The host has seen the ticks up to here finish.
+    std::uint64_t signalled = 0;
     std::optional<std::int32_t> device;
     bool is_legacy = false;
     bool is_blocking = false;
@@ -59,7 +62,8 @@ class Ordering {
   Stream& enter(const record::Ordered& call);
   Moment tick(std::uint64_t id, Stream& stream);
   void record_event(std::uint64_t event, Clock clock);
-  void wait_unseen(const record::Sync& sync);
+  void wait_unseen(Moment moment);
+  void signal(std::uint64_t id);
   void join(Clock& clock, const Clock& other);
   Clock clock_of(const record::Sync& sync);
   void finish(const Clock& clock);
@@ -72,7 +76,7 @@ class Ordering {
   std::vector<UnseenWaits> unseen_;           // For each stream that has some.
   std::optional<record::GraphPlace> replay_;  // That the last work was in.
   Moment last_;
-  std::uint64_t now_ = 0, forgotten_ = 0, next_serial_ = 0;
+  std::uint64_t now_ = 0, forgotten_ = 0, doubted_ = 0, next_serial_ = 0;
   bool has_overflowed_ = false;
   Clock scratch_;
 };

@@ -17,6 +17,7 @@ enum class Clash : std::uint8_t {
   kUnknownUse,
   kUnknownAccess,
   kUnknownExtent,
+  kUnknownOrder,
   kLikely,
   kRace,
   kEarlyReuse
@@ -34,19 +35,39 @@ PastUse past_use_of(const record::Use& use, std::shared_ptr<const Actor> actor) 
           : use.extent == Use::kSome ? Extent::kSome
                                      : Extent::kMaybe,
           use.buffer ? use.buffer->id : 0,
+          use.buffer ? ByteRange{use.address() - use.buffer->offset, use.buffer->size} : ByteRange(),
           use.buffer && use.buffer->kind == record::Buffer::kTensor,
           use.name};
 }
 
+bool allocates(const PastUse& use) { return use.actor->named.label == record::Work::kAllocation; }
+bool frees(const PastUse& use) { return use.actor->named.label.starts_with("cuMemFree"); }
+
+// Only PyTorch's own allocator reports its blocks, but an operator's tensor has a shape under any.
+bool is_pytorchs(const PastUse& use) {
+  return is_python_line(use.actor->named.caller) && (use.is_tensor || use.name.ends_with(']'));
+}
+
 Clash clash_of(const PastUse& earlier, const PastUse& later) {
+  const bool is_given_again = earlier.buffer_id != later.buffer_id && earlier.is_tensor == later.is_tensor &&
+                              earlier.buffer.overlaps(later.buffer);
+  // The driver gives memory out again only behind its free. PyTorch allows a free at any time, under every
+  // allocator, and it is the next owner that must wait.
+  if (allocates(later) || (is_given_again && (allocates(earlier) || frees(earlier))) ||
+      (frees(later) && (is_given_again || is_pytorchs(earlier))))
+    return Clash::kNone;
   const auto [weaker, stronger] = std::minmax(earlier.access, later.access);
   if (stronger == Access::kRead || (weaker == Access::kAtomic && stronger == Access::kAtomic))
     return Clash::kNone;
   const std::optional<bool> overlaps = earlier.footprint.overlaps(later.footprint);
   if (overlaps == false) return Clash::kNone;
-  if (earlier.extent == Extent::kMaybe || later.extent == Extent::kMaybe) return Clash::kUnknownUse;
+  // A graph's allocations and frees have no records.
+  const bool may_be_graphs_own =
+      is_given_again && !later.is_tensor && (earlier.actor->named.graph || later.actor->named.graph);
+  if (earlier.extent == Extent::kMaybe || later.extent == Extent::kMaybe || may_be_graphs_own)
+    return Clash::kUnknownUse;
   // A new tensor is written before it is read, so it does not matter who does what.
-  if (earlier.is_tensor && later.is_tensor && earlier.buffer_id != later.buffer_id) return Clash::kEarlyReuse;
+  if (is_given_again) return Clash::kEarlyReuse;
   if (stronger == Access::kUnknown || (stronger == Access::kAtomic && weaker == Access::kUnknown))
     return Clash::kUnknownAccess;
   const auto surely_meets = [&](const PastUse& whole, const PastUse& other) {
@@ -63,18 +84,21 @@ Clash clash_of(const PastUse& earlier, const PastUse& later) {
 std::string_view why_undecided(Clash clash) {
   if (clash == Clash::kUnknownUse)
     return "kspy cannot tell if memory that two streams point to is used by both";
+  if (clash == Clash::kUnknownOrder)
+    return "a flag, a semaphore, a host function or a graph's event may order two uses of its memory";
   if (clash == Clash::kUnknownAccess)
     return "kspy cannot tell a read from a write of memory that two streams use";
   return "kspy cannot tell if two streams use the same part of a buffer";
 }
 
 std::string_view verb_of(const PastUse& use) {
-  if (use.actor->named.label == record::Work::kAllocation) return "allocates";
-  if (use.actor->named.label == record::Work::kFree) return "frees";
+  if (allocates(use)) return "allocates";
+  if (frees(use)) return "frees";
   return use.access == Access::kRead ? "reads" : use.access == Access::kUnknown ? "uses" : "writes";
 }
 
 std::string stream_of(const Actor& actor) {
+  if (actor.is_on_host) return "the host";
   return actor.is_on_default_stream ? "the default stream" : fmt::format("stream {}", actor.moment.stream);
 }
 
@@ -138,19 +162,17 @@ class RaceReport {
                        verb_of(later_), memory, here, first_.label, verb_of(earlier_), there);
   }
 
-  // Only PyTorch's own allocator reports its blocks, but an operator's tensor has a shape under any.
-  bool is_in_pytorch() const {
-    return is_python_line(second_.caller) &&
-           (later_.is_tensor || later_.name.ends_with(']') || earlier_.name.ends_with(']'));
-  }
-
   std::string remedy() const {
     const Actor &first = *earlier_.actor, &second = *later_.actor;
     if (is_within_graph()) {
       return "Add an edge between the two nodes. In a graph capture, have the later one's stream wait for "
              "the other's, with wait_stream or cudaStreamWaitEvent";
     }
-    if (!is_in_pytorch()) {
+    if (second.is_on_host) {
+      return fmt::format("Before {}, wait for {}: synchronize it, or an event that is recorded after {}",
+                         line_of(second), first_stream(), line_of(first));
+    }
+    if (!is_pytorchs(earlier_) && !is_pytorchs(later_)) {
       const auto argument = [](const Actor& actor) {
         return actor.is_on_default_stream ? "0" : stream_of(actor);
       };
@@ -162,8 +184,7 @@ class RaceReport {
     const std::string wait =
         fmt::format("have {} wait for {}: torch.cuda.{}_stream().wait_stream({})", second_stream(),
                     first_stream(), second.is_on_default_stream ? "default" : "current", awaited);
-    if (clash_ != Clash::kEarlyReuse && second_.label != record::Work::kFree)
-      return fmt::format("Before {}, {}", line_of(second), wait);
+    if (clash_ != Clash::kEarlyReuse) return fmt::format("Before {}, {}", line_of(second), wait);
     return fmt::format(
         "If the earlier tensor was not allocated on {}, call tensor.record_stream({}) before it is freed. "
         "Or before {}, {}",
@@ -198,15 +219,17 @@ class RaceCheck final : public Check {
   // Returns why it could not be checked in full, if so.
   std::string_view take_work(const record::Work& work) {
     const std::optional<Moment> moment = ordering_.submit(work);
-    if (!moment) return "its stream is not known";
-    if (ordering_.is_obscured(moment->stream))
-      return "its stream waits for a value, a semaphore or a graph's event, which kspy cannot follow";
-    const auto actor = std::make_shared<const Actor>(
-        Actor{name_work(work), work.replayed_by, *moment, work.serial, work.branch, work.place,
-              work.transfer == record::Work::kFromPageable &&
-                  work.api.find("Async") == std::string_view::npos && !work.graph,
-              work.stream_kind == record::Ordered::kLegacy});
+    if (!moment && !work.is_on_host) return "its stream is not known";
+    // The host's work is over before any later work begins, as one of no moment is.
+    const auto actor = std::make_shared<const Actor>(Actor{
+        name_work(work), work.replayed_by, moment.value_or(Moment()), work.serial, work.branch, work.place,
+        work.transfer == record::Work::kFromPageable && work.api.find("Async") == std::string_view::npos &&
+            !work.graph,
+        work.stream_kind == record::Ordered::kLegacy, !moment,
+        moment && ordering_.is_obscured(moment->stream)});
     const History::IsOrdered is_ordered = [&](const Actor& earlier) {
+      // A pool's memory can be freed before its allocation has run.
+      if (actor->is_on_host) return earlier.named.label == record::Work::kAllocation;
       if (earlier.moment != actor->moment) return ordering_.precedes(earlier.moment, actor->moment.stream);
       return earlier.branch == work.branch ||
              (earlier.branch < work.follows.size() && work.follows[earlier.branch] >= earlier.place);
@@ -214,7 +237,9 @@ class RaceCheck final : public Check {
     Pair worst;
     std::shared_ptr<const PastUse> later;
     const History::Visit judge = [&](const std::shared_ptr<const PastUse>& earlier) {
-      const Clash clash = clash_of(*earlier, *later);
+      Clash clash = clash_of(*earlier, *later);
+      if (actor->is_obscured || earlier->actor->is_obscured || ordering_.may_be_over(earlier->actor->moment))
+        clash = std::min(clash, Clash::kUnknownOrder);
       if (clash > worst.clash ||
           (clash == worst.clash && worst.earlier && earlier->actor->serial > worst.earlier->actor->serial))
         worst = {clash, earlier, later};
@@ -227,8 +252,6 @@ class RaceCheck final : public Check {
         continue;
       }
       later = std::make_shared<const PastUse>(past_use_of(use, actor));
-      // The driver itself sees to it that the last user of that memory is done.
-      if (work.label == record::Work::kAllocation) history_.erase(later->footprint.bounds());
       history_.add(later, is_ordered, judge);
     }
     if (worst.clash >= Clash::kLikely) report(worst);
@@ -252,7 +275,7 @@ class RaceCheck final : public Check {
       reporter().await_call(key);
     }
     // One missing wait is one finding, however many launches it leaves unordered.
-    if (pair.clash != Clash::kLikely) ordering_.assume_wait(second.moment.stream, first.moment.stream);
+    if (pair.clash != Clash::kLikely) ordering_.assume_wait(second.named.stream, first.moment.stream);
   }
 
   void count(const record::Work& work, std::string_view why_unchecked) {

@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <unordered_set>
+
 #include "check/check.h"
 #include "record/ordering.h"
 
@@ -33,6 +35,25 @@ inline std::string place_of(std::string_view caller, std::string_view label) {
   const bool has_line = before_number != std::string_view::npos && caller[before_number] == ':';
   return has_line ? std::string(caller) : fmt::format("{} {}", caller, label);
 }
+
+// An autotuner's trials repeat and synchronize, and are no part of a step.
+class Benchmarks {
+ public:
+  void take(const record::Record& record) {
+    constexpr std::size_t kMaxStacks = 100'000;
+    const auto is_benchmark = [](const record::Frame& frame) {
+      return frame.function.starts_with("do_bench") || frame.function.ends_with("benchmark_gpu");
+    };
+    const auto* stack = record.as<record::Stack>();
+    if (stack != nullptr && stacks_.size() < kMaxStacks && std::ranges::any_of(stack->frames, is_benchmark))
+      stacks_.insert(stack->id);
+  }
+
+  bool has(const record::Ordered& call) const { return call.stack_id && stacks_.contains(*call.stack_id); }
+
+ private:
+  std::unordered_set<std::uint32_t> stacks_;
+};
 
 // "buf12 (weight float32[64])"
 inline std::string memory_text(std::uint64_t buffer_id, std::string_view name) {

@@ -164,8 +164,7 @@ void KernelCatalog::read_uses(const Kernel& kernel) {
     if (const auto compilation = compilations_.source_of(kernel.event.image)) take(compilation->ptx);
     if (const binary::Cubin* cubin =
             images_.open(kernel.event.image).cubin_with(symbol, kernel.event.architecture)) {
-      uses.stores_plainly =
-          binary::sass::stores_plainly(binary::SassKernel::in(*cubin, symbol).code, cubin->architecture());
+      uses.sass = binary::sass::habits_of(binary::SassKernel::in(*cubin, symbol).code, cubin->architecture());
       std::ranges::for_each(cubin->kept_ptx(), take);
     }
     if (!uses.sampler) take(binary::as_text(code_of(kernel, binary::CodeKind::kPtx)));

@@ -36,11 +36,13 @@ std::pair<std::uint32_t, std::uint32_t> access_size(const PtxInstruction& instru
   return {std::min(bits, 128U) / 8 * (type.ends_with("x2") ? 2 : 1), count};
 }
 
-// A compare-and-swap in a loop is a lock or an update, among the launch's own threads.
-bool may_poll(const PtxInstruction& instruction) {
-  if (instruction.opcode == "atom") return !instruction.has(".cas");
-  return instruction.opcode == "ld" &&
-         (instruction.has(".volatile") || instruction.has(".acquire") || instruction.has(".relaxed"));
+// An access that is meant for other threads while the kernel runs.
+bool is_strong(const PtxInstruction& instruction) {
+  const auto is_strong = [](std::string_view modifier) {
+    return is_among(modifier, {".volatile", ".acquire", ".release", ".relaxed", ".cv", ".cg", ".wt"});
+  };
+  return is_among(instruction.opcode, {"atom", "red"}) ||
+         std::ranges::any_of(instruction.modifiers, is_strong);
 }
 
 std::uint8_t relation_of(std::string_view modifier) {
@@ -67,6 +69,8 @@ class PtxCompiler {
     if (instruction.is_label) return void(labels_.emplace(instruction.opcode, program_.steps.size()));
     guard_ = &instruction.guard;
     const std::string_view opcode = instruction.opcode;
+    program_.may_signal |= is_among(opcode, {"membar", "fence"}) ||
+                           (is_among(opcode, {"st", "atom", "red"}) && is_strong(instruction));
     if (opcode == "bra" || opcode == "ret" || opcode == "exit") {
       const std::vector<std::string_view>& names = instruction.operands[0].names;
       jumps_.emplace_back(program_.steps.size(), names.empty() ? "" : names[0]);
@@ -194,8 +198,9 @@ class PtxCompiler {
               .access = use == kLoadedFrom ? PtxStep::kRead
                         : use == kStoredTo ? PtxStep::kWrite
                                            : PtxStep::kAtomic,
-              .may_poll = may_poll(instruction),
-              .sources = {named(operand.names[0]), size_of_access(instruction)},
+              .may_poll = is_among(instruction.opcode, {"ld", "atom"}) && is_strong(instruction),
+              .sources = {named(operand.names[0]), size_of_access(instruction),
+                          instruction.has(".cas") && operands.size() > 2 ? source_of(operands[2]) : 0},
               .offset = operand.number.value_or(0)});
       }
     }

@@ -57,9 +57,10 @@ struct PtxStep {
   bool may_poll = false;  // A load that is meant to see what other threads store meanwhile.
   // Registers. Number 0 holds 0, and each literal has one.
   std::uint32_t guard = 0, result = 0;
-  std::array<std::uint32_t, 3> sources{};  // An access has its address and its size.
-  std::uint32_t size = 0;                  // Of a parameter.
-  std::uint64_t offset = 0;                // From an address, or the step that a branch goes to.
+  // An access has its address, its size, and what a compare-and-swap expects.
+  std::array<std::uint32_t, 3> sources{};
+  std::uint32_t size = 0;    // Of a parameter.
+  std::uint64_t offset = 0;  // From an address, or the step that a branch goes to.
 };
 
 struct PtxProgram {
@@ -68,6 +69,7 @@ struct PtxProgram {
 
   std::vector<PtxValue> registers;  // At a thread's start.
   std::vector<PtxStep> steps;
+  bool may_signal = false;  // It has a fence, an atomic, or a store that others see at once.
 
   // Nothing if the kernel is too long, jumps where it cannot be followed, or has other parameters.
   static std::optional<PtxProgram> of(const PtxBody& body, std::span<const binary::Param> params);

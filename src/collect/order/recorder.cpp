@@ -2,6 +2,7 @@
 
 #include "collect/process_trace.h"
 #include "collect/status_names.h"
+#include "collect/tensors/values.h"
 
 namespace kspy::collect {
 namespace {
@@ -31,6 +32,15 @@ wire::WaitEvent for_all_streams(wire::WaitEvent call) {
   call.call.device = wire::kUnknownDevice;
   call.call.stream_kind = wire::StreamKind::kUnknown;
   return call;
+}
+
+Work work_of(const Uses& uses) {
+  Work work;
+  work.skipped = uses.skipped;
+  work.continues_op = uses.continues_op;
+  work.polls = uses.polls;
+  work.signals = uses.signals;
+  return work;
 }
 
 }  // namespace
@@ -85,7 +95,9 @@ void OrderRecorder::fill(record::Ordered& record, const wire::Call& call, const 
 void OrderRecorder::add_uses(Work& work, std::vector<BoundUse> uses) {
   work.uses.reserve(uses.size());
   for (BoundUse& use : uses) {
-    const Buffer& buffer = use.bound;
+    Buffer& buffer = use.bound;
+    // A graph that frees its own memory allocates it again for each replay.
+    buffer.is_freed &= !(buffer.is_graph_owned && work.graph);
     use.buffer = buffer.describe(std::max(use.address(), buffer.address));
     if (buffer.is_freed && buffer.lifetime) {
       use.allocated_by = site_of(buffer.lifetime->allocated_by);
@@ -94,8 +106,6 @@ void OrderRecorder::add_uses(Work& work, std::vector<BoundUse> uses) {
     const Buffer* owner = buffer.is_freed && work.graph ? trace_.buffers.find(use.address()) : nullptr;
     if (owner != nullptr && !owner->is_freed && owner->id > buffer.id && owner->lifetime)
       use.reused_by = site_of(owner->lifetime->allocated_by).value_or(record::Site());
-    // The driver shares such memory among graphs, and orders them itself.
-    if (buffer.is_graph_owned && work.graph) use.extent = record::Use::kMaybe;
     work.uses.push_back(std::move(use));
   }
 }
@@ -111,10 +121,8 @@ void OrderRecorder::write_work(const Work& given, const Launch& launch) {
 }
 
 void OrderRecorder::write_launch(const Launch& launch) {
-  Work work;
   Uses uses = uses_of(launch, launch.event.call.stream);
-  work.skipped = uses.skipped;
-  work.continues_op = uses.continues_op;
+  Work work = work_of(uses);
   work.is_new_kernel = !std::exchange(launch.kernel->has_run, true);
   add_uses(work, std::move(uses.known));
   write_work(work, launch);
@@ -126,8 +134,9 @@ void OrderRecorder::write_call(const Record& given, const wire::WaitEvent& call,
   Record record = given;
   fill(record, call.call, stack);
   record.api = call.function.text();
+  if constexpr (std::is_same_v<Record, Work>) record.label = record.is_on_host ? record.api : record.label;
   if (record.wait_ns) record.op = call.op.text();
-  trace_.log.add_order(trace_.log.author().sign(record, trace_.clock.to_unix_us(call.call.ticks)),
+  trace_.log.add_order(trace_.log.author().sign(record, trace_.clock.exact_unix_us(call.call.ticks)),
                        trace_.writes_order());
 }
 
@@ -218,8 +227,8 @@ void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call&
 }
 
 std::uint64_t OrderRecorder::nanoseconds_between(std::uint64_t first_ticks, std::uint64_t last_ticks) const {
-  const std::int64_t first_us = trace_.clock.to_unix_us(first_ticks),
-                     last_us = trace_.clock.to_unix_us(last_ticks);
+  const std::int64_t first_us = trace_.clock.exact_unix_us(first_ticks),
+                     last_us = trace_.clock.exact_unix_us(last_ticks);
   return last_us > first_us ? (static_cast<std::uint64_t>(last_us) - static_cast<std::uint64_t>(first_us)) %
                                   (std::uint64_t{1} << 40) * 1000
                             : 0;
@@ -229,6 +238,30 @@ void OrderRecorder::on_wait_end(const wire::WaitEndEvent& event) {
   const auto ended = waits_.extract(event.tid);
   if (!ended || event.status != 0 || ended.mapped().awaited == wire::Awaited::kTransfer) return;
   post_sync(ended.mapped(), Sync::kSynchronize, nanoseconds_between(ended.mapped().call.ticks, event.ticks));
+}
+
+void OrderRecorder::post_host_work(const wire::WaitEvent& call, std::vector<BoundUse> uses) {
+  if (uses.empty()) return;
+  Work work;
+  work.is_on_host = true;
+  add_uses(work, std::move(uses));
+  post(nullptr, &OrderRecorder::write_call<Work>, work, call,
+       trace_.origins.stack_of(call.call.tid, call.stack));
+}
+
+void OrderRecorder::on_host_operator(const wire::OrderEvent& event, wire::Bytes tensors) {
+  std::vector<BoundUse> uses;
+  const auto add = [&](wire::Bytes bytes, std::string_view access) {
+    ValueReader reader(bytes, trace_.buffers, 0);
+    while (!reader.is_done()) reader.next(access);
+    for (const SeenTensor& tensor : reader.tensors) {
+      if (std::optional<BoundUse> use = pinned_use_of(tensor, trace_.buffers))
+        uses.push_back(std::move(*use));
+    }
+  };
+  add(wire::take_part(tensors, event.handle * sizeof(std::int64_t)), record::Argument::kWrite);
+  add(tensors, record::Argument::kRead);
+  post_host_work({.call = event.call, .stack = event.stack, .function = event.function}, std::move(uses));
 }
 
 void OrderRecorder::on_order(const wire::OrderEvent& event) {
@@ -251,9 +284,7 @@ void OrderRecorder::on_order(const wire::OrderEvent& event) {
   if (event.order == kAllocate) buffer->lifetime->is_stream_ordered = true;
   Work work;
   work.label = event.order == kAllocate ? Work::kAllocation : Work::kFree;
-  BoundUse use = write_of(*buffer);
-  use.bound.is_freed = false;
-  add_uses(work, {std::move(use)});
+  add_uses(work, {write_of(*buffer)});
   post(nullptr, &OrderRecorder::write_call<Work>, work, call,
        event.order == kAllocate ? buffer->lifetime->allocated_by
                                 : trace_.origins.stack_of(event.call.tid, event.stack));
@@ -264,7 +295,8 @@ void OrderRecorder::on_event(const wire::Event& event) {
   wire::Bytes bytes = event.payload;
   if (event.kind == kWaitEnd) return on_wait_end(wire::take<wire::WaitEndEvent>(bytes).value());
   if (event.kind == kOrder) {
-    if (const auto order = wire::take<wire::OrderEvent>(bytes)) on_order(*order);
+    if (const auto order = wire::take<wire::OrderEvent>(bytes))
+      order->order == wire::OrderCall::kHostUse ? on_host_operator(*order, bytes) : on_order(*order);
   } else if (event.kind == kEdges) {
     const auto node = wire::take<wire::EdgesEvent>(bytes).value();
     staged_[node.graph].add(node, bytes);
@@ -273,9 +305,11 @@ void OrderRecorder::on_event(const wire::Event& event) {
     // A free waits for all streams, unless the memory is from a stream-ordered pool.
     const Buffer* freed = trace_.buffers.find_allocation(wait->handle);
     const bool is_from_pool = freed != nullptr && freed->lifetime && freed->lifetime->is_stream_ordered;
-    if (wait->awaited != wire::Awaited::kFree ||
-        (!is_asynchronous(*wait) && wait->handle != 0 && !is_from_pool))
-      waits_[wait->call.tid] = *wait;
+    if (wait->awaited == wire::Awaited::kFree) {
+      if (is_asynchronous(*wait) || wait->handle == 0) return;
+      if (is_from_pool) return post_host_work(*wait, {write_of(*freed)});
+    }
+    waits_[wait->call.tid] = *wait;
   }
 }
 
@@ -323,16 +357,14 @@ void OrderRecorder::on_node(const GraphNode& node, const Launch* launch) {
   } else if (is_new) {
     known->second = uses_of(node.transfer);
   }
-  Work work;
+  Work work = work_of(known->second);
   work.graph = {replay_.place.id, replay_.place.replay};
   work.branch = place.branch;
   work.place = place.place;
   work.follows = std::move(place.follows);
   work.replayed_by = site_of(replay_.stack);
-  work.continues_op = known->second.continues_op;
-  work.skipped = replay_.order->branches.is_too_wide()
-                     ? "its graph has over 64 branches, which are not compared with each other"
-                     : known->second.skipped;
+  if (replay_.order->branches.is_too_wide())
+    work.skipped = "its graph has over 64 branches, which are not compared with each other";
   std::vector<BoundUse> uses = known->second.known;
   for (BoundUse& use : uses)
     use.bound = trace_.buffers.revisit(use.bound, std::max(use.address(), use.bound.address));

@@ -65,6 +65,8 @@ class OrderRecorder {
   void note_first_stream(const Launch& launch);
   void note_early_copy(const wire::WaitEvent& copy);
   void on_wait_end(const wire::WaitEndEvent& event);
+  void post_host_work(const wire::WaitEvent& call, std::vector<BoundUse> uses);
+  void on_host_operator(const wire::OrderEvent& event, wire::Bytes tensors);
   void on_order(const wire::OrderEvent& event);
 
   wire::WaitEvent call_of_replay() const;

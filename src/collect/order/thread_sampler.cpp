@@ -131,7 +131,7 @@ class ThreadRun {
       if (step.op < PtxStep::kBranch) {
         carry_out(step, is_sure && open_.empty());
       } else if (step.op == PtxStep::kBranch && step.offset < steps_.size() && is_visited_[step.offset]) {
-        if (!is_sure || step.guard == 0) note_if_polling(step.offset, at);
+        note_if_polling(step.offset, at);
         leave_loop(at, step.offset);
         if (step.guard == 0) return;
       } else {
@@ -141,18 +141,25 @@ class ThreadRun {
     }
   }
 
-  // Such a loop does nothing but load one word again and again.
+  // Such a loop loads one word again and again, and what it loads can end it. A compare-and-swap that expects
+  // an unknown value only updates its word.
   void note_if_polling(std::size_t first, std::size_t last) {
-    const std::span loop = std::span(steps_).subspan(first, last - std::min(first, last));
-    const auto load = std::ranges::find(loop, PtxStep::kAccess, &PtxStep::op);
-    if (load == loop.end() || !load->may_poll) return;
-    const auto does_more = [&](const PtxStep& step) {
-      return step.op == PtxStep::kAccess ? !step.may_poll
-                                         : step.op < PtxStep::kAccess && step.result == load->sources[0];
+    const std::span loop = std::span(steps_).subspan(first, last + 1 - std::min(first, last));
+    const auto is_unsure_exit = [&](const PtxStep& step) {
+      return step.op == PtxStep::kBranch && (&step == &loop.back() || step.offset > last) &&
+             !registers_[step.guard].is_known();
     };
-    if (const std::int16_t pointer = registers_[load->sources[0]].pointer;
-        pointer >= 0 && std::ranges::none_of(loop, does_more))
-      touches_[static_cast<std::size_t>(pointer)].is_polled = true;
+    if (std::ranges::none_of(loop, is_unsure_exit)) return;
+    std::set<std::uint32_t> changed;
+    for (const PtxStep& step : loop) {
+      if (step.op < PtxStep::kAccess) changed.insert(step.result);
+    }
+    for (const PtxStep& load : loop) {
+      if (!load.may_poll || !registers_[load.sources[2]].is_known() || changed.contains(load.sources[0]))
+        continue;
+      const std::int16_t pointer = registers_[load.sources[0]].pointer;
+      touches_[pointer >= 0 ? static_cast<std::size_t>(pointer) : pointers_.size()].is_polled = true;
+    }
   }
 
   // Skips the later rounds, after which any of its exits may be taken.
@@ -366,7 +373,7 @@ const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wir
   if (const auto known = remembered_.find(key); known != remembered_.end()) return known->second;
   if (remembered_.size() * (key.size() + kBytesOfTouches) > kRememberedBytes) remembered_.clear();
   std::vector<Touches>& touches = remembered_[key];
-  touches.resize(pointers.size());
+  touches.resize(pointers.size() + 1);
   const std::uint64_t blocks = volume_of(shape.grid), block_size = volume_of(shape.block);
   if (blocks == 0 || block_size == 0) return touches;
 

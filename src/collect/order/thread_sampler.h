@@ -29,7 +29,10 @@ class ThreadSampler {
  public:
   explicit ThreadSampler(PtxProgram program) : program_(std::move(program)) {}
 
-  // One for each of `pointers`, which are offsets in `params`, in order. It is valid until the next call.
+  bool may_signal() const { return program_.may_signal; }
+
+  // One for each of `pointers`, which are offsets in `params`, in order. One more says if any other memory
+  // `is_polled`. They are valid until the next call.
   const std::vector<Touches>& touches(const wire::Shape& shape, wire::Bytes params,
                                       std::span<const std::uint32_t> pointers);
 

@@ -61,6 +61,12 @@ bool picks_elements(std::string_view op) {
                              [&](std::string_view word) { return op.find(word) != std::string_view::npos; });
 }
 
+// CUB's blocks wait for each other, and NCCL's for other ranks, which have memory of their own.
+bool keeps_flags_to_itself(std::string_view name) {
+  if (name.starts_with("void ")) name.remove_prefix(5);
+  return name.starts_with("cub::") || name.starts_with("thrust::") || name.starts_with("nccl");
+}
+
 // A library that spreads one call over streams of its own gives each a part. The first stream answers for
 // all.
 bool is_first_lane(std::optional<std::uint64_t>& first, std::uint64_t lane) {
@@ -197,20 +203,25 @@ class LaunchUses {
         code != nullptr && code->sampler
             ? &code->sampler->touches(launch_.event.shape, without_padding(), offsets)
             : nullptr;
-    bool awaits_kernel = false;
+    const bool polls_in_sass = code != nullptr && touches == nullptr && code->sass.may_poll;
+    bool has_host_pointer = false;
+    uses_.polls = touches != nullptr ? touches->back().is_polled : polls_in_sass && launch_.bindings.empty();
     launch_.for_each_binding([&](std::size_t index, const decode::Field& field) {
       const Given given = describe(launch_.bindings[index], field, tensors[index]);
+      const Buffer& buffer = given.binding.buffer;
       const Touches* sampled =
           touches != nullptr && !(*touches)[index].escapes ? &(*touches)[index] : nullptr;
-      if (given.binding.buffer.is_freed && !field.is_pointer()) return add_freed_word(given, sampled);
+      if (buffer.is_freed && !field.is_pointer()) return add_freed_word(given, sampled);
+      const bool is_flag = touches != nullptr ? (*touches)[index].is_polled : polls_in_sass;
+      has_host_pointer |= buffer.is_host();
+      // What the host has seen before it sets a flag, kspy has seen too.
+      uses_.polls |= is_flag && !buffer.is_host();
+      if (is_flag && buffer.is_host()) return add(given, given.reach, given.access, Use::kMaybe);
       sampled != nullptr ? add_touches(given, sampled->known) : add_by_signature(given);
-      awaits_kernel =
-          awaits_kernel || (sampled != nullptr && sampled->is_polled && !given.binding.buffer.is_host());
     });
-    // The flag may be what orders it after another stream's kernel.
-    for (BoundUse& use : uses_.known) {
-      if (awaits_kernel && !use.bound.is_freed) use.extent = Use::kMaybe;
-    }
+    uses_.polls &= !keeps_flags_to_itself(launch_.kernel->name.demangled);
+    uses_.signals = has_host_pointer && code != nullptr &&
+                    (code->sampler ? code->sampler->may_signal() : code->sass.may_signal);
   }
 
   // The gaps between the parameters hold whatever was in the ring, so equal launches would seem to differ.
@@ -249,7 +260,7 @@ class LaunchUses {
 
   // A kernel that stores, and has only one pointer that it may store through.
   bool is_only_output(const decode::Field& pointer) const {
-    bool is_only = launch_.kernel->uses && launch_.kernel->uses->stores_plainly && pointer.is_pointer();
+    bool is_only = launch_.kernel->uses && launch_.kernel->uses->sass.stores_plainly && pointer.is_pointer();
     launch_.for_each_leaf([&](const decode::Field& field) {
       const bool may_be_output = field.is_pointer() ? !field.pointee.is_const
                                                     : field.kind == decode::Field::Kind::kOpaque &&
@@ -257,6 +268,16 @@ class LaunchUses {
       is_only = is_only && (&field == &pointer || !may_be_output);
     });
     return is_only;
+  }
+
+  std::vector<std::uint64_t> numbers_up_to(std::uint64_t most) const {
+    std::vector<std::uint64_t> numbers;
+    launch_.for_each_leaf([&](const decode::Field& field) {
+      if (!field.is_integer() || field.size > sizeof(std::uint64_t)) return;
+      const std::uint64_t number = decode::load_unsigned(&launch_.params[field.offset], field.size);
+      if (number > 0 && number <= most) numbers.push_back(number);
+    });
+    return numbers;
   }
 
   // One of the numbers, or the product of two, is that of the elements, which the allocator has rounded up.
@@ -281,14 +302,10 @@ class LaunchUses {
     __uint128_t threads = 1;
     for (std::size_t axis = 0; axis < 3; ++axis)
       threads *= std::uint64_t{shape.grid[axis]} * shape.block[axis];
-    bool has_offset = false;
-    std::vector<std::uint64_t> numbers;
+    const std::vector<std::uint64_t> numbers = numbers_up_to(elements);
+    bool has_offset = std::ranges::any_of(numbers, [&](std::uint64_t number) { return number < elements; });
     launch_.for_each_leaf([&](const decode::Field& field) {
-      if (field.is_integer() && field.size <= sizeof(std::uint64_t)) {
-        const std::uint64_t number = decode::load_unsigned(&launch_.params[field.offset], field.size);
-        if (number > 0 && number <= elements) numbers.push_back(number);
-        has_offset = has_offset || (number > 0 && number < elements);
-      } else if (field.is_pointer()) {
+      if (field.is_pointer()) {
         // It may list the elements to use.
         const std::optional<decode::NumericType> listed = field.pointee.element_in(launch_.arguments());
         has_offset = has_offset || (&field != &given.field &&
@@ -309,8 +326,24 @@ class LaunchUses {
            });
   }
 
+  // A range can be given as two pointers of one type. It then needs no count.
+  bool may_be_end(const Given& given) const {
+    bool has_begin = false;
+    const std::optional<decode::NumericType> element = given.field.pointee.element_in(launch_.arguments());
+    launch_.for_each_binding([&](std::size_t index, const decode::Field& field) {
+      const Binding& other = launch_.bindings[index];
+      const std::uint64_t begin = launch_.word_at(other.offset);
+      if (other.buffer.is_freed || field.type != given.field.type || begin >= given.pointer ||
+          given.pointer > other.buffer.range().end())
+        return;
+      const std::uint64_t elements = element ? (given.pointer - begin) / element->size() : 0;
+      has_begin |= !has_count(numbers_up_to(elements), elements);
+    });
+    return has_begin;
+  }
+
   void add_by_signature(const Given& given) {
-    if (given.field.size != decode::kAddressSize || is_just_behind_another(given))
+    if (given.field.size != decode::kAddressSize || is_just_behind_another(given) || may_be_end(given))
       return add(given, {given.pointer, 1}, given.access, Use::kMaybe);
     const std::string_view access =
         given.access.empty() && is_only_output(given.field) ? Use::kWrite : given.access;
@@ -364,8 +397,17 @@ Uses uses_of(const BoundTransfer& transfer) {
   return uses;
 }
 
+std::optional<BoundUse> pinned_use_of(const SeenTensor& tensor, const BufferMap& buffers) {
+  const Buffer* buffer = buffers.find(tensor.range.address);
+  if (buffer == nullptr || !buffer->is_host() || buffer->is_freed) return std::nullopt;
+  return use_in(*buffer, footprint_of(tensor), use_access(tensor.access), Use::kAll,
+                tensor_text("", tensor.tensor.dtype, &tensor.tensor.shape.value()));
+}
+
 BoundUse write_of(const Buffer& buffer) {
-  return use_in(buffer, {buffer.address, buffer.size}, Use::kWrite, Use::kAll);
+  BoundUse use = use_in(buffer, {buffer.address, buffer.size}, Use::kWrite, Use::kAll);
+  use.bound.is_freed = false;
+  return use;
 }
 
 }  // namespace kspy::collect

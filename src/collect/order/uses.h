@@ -1,6 +1,7 @@
 // The memory that a launch or a copy uses, and how sure that is.
 #pragma once
 
+#include "binary/reads/sass_instruction.h"
 #include "collect/launch.h"
 #include "collect/order/thread_sampler.h"
 #include "record/ordering.h"
@@ -10,7 +11,7 @@ namespace kspy::collect {
 // What a kernel's code says of its pointers.
 struct KernelUses {
   std::optional<ThreadSampler> sampler;  // If it has PTX.
-  bool stores_plainly = false;           // By its SASS: it stores to global memory, and has no atomics.
+  binary::sass::Habits sass;
 };
 
 struct BoundUse : record::Use {
@@ -19,8 +20,8 @@ struct BoundUse : record::Use {
 
 struct Uses {
   std::vector<BoundUse> known;
-  std::string_view skipped;  // Why there may be more.
-  bool continues_op = false;
+  std::string_view skipped;                                   // Why there may be more.
+  bool continues_op = false, polls = false, signals = false;  // As in a `work` record.
 };
 
 // One of ATen's operators or a GEMM says what the launch uses, so its code need not be read.
@@ -34,6 +35,8 @@ std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffe
 // has returned.
 Uses uses_of(const Launch& launch, std::uint64_t lane);
 Uses uses_of(const BoundTransfer& transfer);
+// By an operator that runs on the host. Nothing unless the tensor is in pinned memory.
+std::optional<BoundUse> pinned_use_of(const SeenTensor& tensor, const BufferMap& buffers);
 // All of it, as for a free.
 BoundUse write_of(const Buffer& buffer);
 

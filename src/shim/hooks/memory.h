@@ -6,6 +6,7 @@
 #include "shim/origin/origin.h"
 #include "shim/python/frames.h"
 #include "shim/state/driver.h"
+#include "shim/tensors/host_uses.h"
 #include "shim/watch/watch.h"
 
 namespace kspy::shim {
@@ -37,6 +38,7 @@ template <wire::MemoryChange Where>
 void add_memory(Succeeded, std::uint64_t address, std::size_t size) {
   CUcontext context = nullptr;
   driver().current_context(&context);
+  if (Where == kOnHost) note_pinned(address, address + size);
   report_with_stack({address, size, Where, number_of(context)});
 }
 

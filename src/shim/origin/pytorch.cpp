@@ -8,7 +8,7 @@
 #include "shim/origin/engine.h"
 #include "shim/origin/origin.h"
 #include "shim/python/frames.h"
-#include "shim/tensors/torch_abi.h"
+#include "shim/tensors/host_uses.h"
 
 namespace kspy::shim {
 namespace {
@@ -47,6 +47,7 @@ void begin_call(Words call, std::string_view name) {
       known_inputs && origin.shapes.size() - shapes_start <= wire::kMaxShapeWords};
   std::memcpy(origin.operator_names.extend(name.size() + 1), name.data(), name.size() + 1);
   origin.has_changed = true;
+  if (torch.has_values && ring->collector().records_order) report_host_use(*ring, call, name, inputs);
 }
 
 void** on_start(void** context, Words call) {

@@ -281,6 +281,17 @@ void TorchAbi::add_tensor(Words tensor, WordScratch& words) const {
   }
 }
 
+std::span<const IValue> TorchAbi::tensors_in(const IValue& value) const {
+  if (value.tag == IValue::kTensor) return {&value, 1};
+  return is_tensor_list(value) ? value.elements() : std::span<const IValue>();
+}
+
+std::uint64_t TorchAbi::cpu_storage_of(Words tensor) const {
+  const bool is_on_cpu = is_strided_memory(tensor) &&
+                         std::bit_cast<TypeAndDevice>(tensor[rank_at_ + kTypeAndDevice]).device_type == 0;
+  return is_on_cpu ? static_cast<std::uint64_t>(words_at(tensor[kFirstMember])[kFirstMember]) : 0;
+}
+
 // Before PyTorch 2.10, a flag comes before the tensor.
 Words TorchAbi::tensor_in(const PythonOffsets& offsets, Object object) const {
   if (python_class_ == nullptr || !is_instance(object, *python_class_)) return nullptr;

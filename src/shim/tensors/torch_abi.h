@@ -69,6 +69,11 @@ class TorchAbi {
   void add_values(std::span<const IValue> values, WordScratch& words) const;
   void add_tensor(Words tensor, WordScratch& words) const;
 
+  // The value itself if it is a tensor, or the elements of a list of tensors.
+  std::span<const IValue> tensors_in(const IValue& value) const;
+  // 0 unless the tensor has plain memory on the CPU.
+  std::uint64_t cpu_storage_of(Words tensor) const;
+
   // Null if the object is no torch.Tensor.
   Words tensor_in(const PythonOffsets& offsets, Object object) const;
   // Null if it has none.

@@ -94,7 +94,7 @@ class BoundsCheck final : public Part {
     add_unwatched({.call = call,
                    .guards = std::make_shared<Guards>(Guards{.reach = {range}}),
                    .is_transfer = true,
-                   .begun_us = trace_.clock.to_unix_us(call.ticks) - lead_us});
+                   .begun_us = trace_.clock.exact_unix_us(call.ticks) - lead_us});
   }
 
   void on_blind_spot() override {

@@ -43,6 +43,22 @@ def early_copy():
     batch.sum()  # early_copy
 
 
+def early_read():
+    losses = torch.ones(1 << 20, device="cuda").to("cpu", non_blocking=True)  # early_read earlier
+    if FIXED:
+        main.synchronize()
+    losses.sum()  # early_read
+
+
+def early_refill():
+    batch, staging = torch.zeros(1 << 20, device="cuda"), torch.ones(1 << 20).pin_memory()
+    for step in range(4):
+        staging.fill_(step)  # early_refill
+        batch.copy_(staging, non_blocking=True)  # early_refill earlier
+        if FIXED:
+            main.synchronize()
+
+
 def no_record_stream():
     out = torch.zeros(1 << 20, device="cuda")
     x = torch.ones(1 << 20, device="cuda")
@@ -120,9 +136,9 @@ def idle():
 
 
 def recompile():
-    compiled = torch.compile(lambda x: x.sin() * 2, dynamic=False)
+    compiled = torch.compile(lambda x: x.sin() * 2, dynamic=False)  # recompile
     for size in [1000] * 10 + [1000 if FIXED else 3000] * 10:
-        compiled(torch.ones(size, device="cuda"))  # recompile
+        compiled(torch.ones(size, device="cuda"))
 
 
 globals()[sys.argv[1]]()
