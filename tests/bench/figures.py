@@ -24,5 +24,11 @@ def spread(samples: Sequence[float], digits: int = 0) -> str:
     return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
+def interval(samples: Sequence[float], digits: int = 0) -> str:
+    """The median, with its 95% confidence interval. Unlike the spread, that shrinks with more rounds."""
+    outside = max(0, round(len(samples) / 2 - 0.98 * len(samples) ** 0.5) - 1)
+    return spread(sorted(samples)[outside : len(samples) - outside], digits)
+
+
 def report(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)

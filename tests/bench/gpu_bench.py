@@ -5,17 +5,20 @@ kspy records arguments and writes JSON to a file. CUPTI records none, and throws
 
 import argparse
 import contextlib
+import functools
 import json
+import os
+import random
 import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from subprocess import PIPE, Popen
 from time import sleep
 
-from figures import Command, output_of, report, spread
+from figures import Command, interval, output_of, report
 
 HERE = Path(__file__).resolve().parent
 FIRST_LAUNCH = """
@@ -28,15 +31,36 @@ print((time.perf_counter() - start) * 1e3)
 FREE_MEMORY = "import torch; torch.ones(1, device='cuda').log().item(); print(torch.cuda.mem_get_info()[0])"
 BLOCKING = "CUDA_LAUNCH_BLOCKING=1"
 SANITIZER = "compute-sanitizer"
+PLAIN = "kspy"
+CUPTI = "CUPTI"
+STORMS = ("launch_storm", "threads", "large", "changing", "graph")
+CORES = sorted(os.sched_getaffinity(0))
 
 
-def ask(process: Popen[str], steps: int) -> float:
-    """Has a process of steps.py take so many steps."""
-    assert process.stdin and process.stdout
-    print(steps, file=process.stdin, flush=True)
-    milliseconds = float(process.stdout.readline())
-    sleep(0.03)  # Its collector catches up before the next one's turn.
-    return milliseconds
+class Server:
+    """A process of steps.py or storms, which stays alive and measures on demand."""
+
+    def __init__(self, name: str, process: Popen[str]) -> None:
+        assert process.stdin and process.stdout
+        self.name, self.requests, self.answers = name, process.stdin, process.stdout
+
+    @functools.cached_property
+    def pid(self) -> int:
+        return int(self.answers.readline())
+
+    def pin(self, cores: Sequence[int]) -> None:
+        """The cores of a shared machine differ by more than kspy costs, so all launch from the same ones."""
+        os.sched_setaffinity(self.pid, cores)
+        for task in Path(f"/proc/{self.pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "autograd" in (task / "comm").read_text():
+                    os.sched_setaffinity(int(task.name), CORES[-2:-1])
+
+    def ask(self, request: str) -> list[float]:
+        print(request, file=self.requests, flush=True)
+        numbers = [float(word) for word in self.answers.readline().split()]
+        sleep(0.01)  # Its collector catches up before the next one's turn.
+        return numbers
 
 
 class Bench:
@@ -49,47 +73,71 @@ class Bench:
         self.switch = programs / "libtracing_switch.so"
         self.oracle = {"CUDA_INJECTION64_PATH": str(programs / "liboracle.so")}
 
-    def in_turn(self, name: str, command: Command, with_peer: bool = True) -> None:
-        ways: list[Callable[[], str]] = [
-            lambda: output_of(command),
-            lambda: output_of([*self.kspy, *command]),
-        ]
-        if with_peer:
-            ways.append(lambda: output_of(command, self.oracle))
-        rounds = [[float(way().split()[0]) for way in ways] for _ in range(self.rounds)]
-        untraced, *traced = zip(*rounds, strict=True)
-        base = statistics.median(untraced)
-        report(name, spread(untraced), *(spread([time - base for time in times]) for times in traced))
+    def way(self, name: str, copy: int = 0) -> Command:
+        """What goes before a command: kspy with an option, a peer, a variable, or nothing."""
+        if name == SANITIZER:
+            return [SANITIZER, "--tool=memcheck", "--log-file", self.log.with_name("memcheck.txt")]
+        if name == CUPTI:
+            return ["env", *map("=".join, self.oracle.items())]
+        if name.startswith("--capture "):
+            return [*self.kspy[:-2], "--capture", self.log.with_name(f"capture{copy}"), *name.split()[1:]]
+        if name == PLAIN or name.startswith("--"):
+            return [*self.kspy[:-1], self.log.with_name(f"{copy}.jsonl"), *([] if name == PLAIN else [name])]
+        return ["env", name] if "=" in name else []
 
-    def switched(self, command: Command, *options: str) -> list[list[float]]:
+    @contextlib.contextmanager
+    def servers(self, names: list[str], command: Command) -> Iterator[list[Server]]:
+        with contextlib.ExitStack() as stack:
+            commands = [[*self.way(name, index), *command] for index, name in enumerate(names)]
+            processes = [
+                stack.enter_context(Popen(each, stdin=PIPE, stdout=PIPE, text=True)) for each in commands
+            ]
+            yield list(map(Server, names, processes))
+
+    def take_turns(self, servers: list[Server], request: str) -> dict[str, list[float]]:
+        """For each way and round, the median of its processes."""
+        for server in servers:
+            server.pin(CORES if request == "threads" else CORES[-1:])
+        times: dict[str, list[float]] = {server.name: [] for server in servers}
+        for _ in range(self.rounds):
+            answers = [(each.name, each.ask(request)[0]) for each in random.sample(servers, len(servers))]
+            for name, own in times.items():
+                own.append(statistics.median(time for whose, time in answers if whose == name))
+        return times
+
+    def switch_offsets(self) -> str:
         symbols = [line.split(" ", 2) for line in output_of(["nm", "-C", self.library]).splitlines()]
         address = {symbol[-1]: symbol[0] for symbol in symbols}
         names = ("kspy::shim::detail::hot", "kspy::shim::(anonymous namespace)::phase")
-        offsets = " ".join(str(int(address[name], 16)) for name in names)
-        lines = output_of([*self.kspy, *options, *command], {"TRACING_SWITCH": offsets}).splitlines()
-        return [[float(word) for word in line.split()] for line in lines]
+        return "TRACING_SWITCH=" + " ".join(str(int(address[name], 16)) for name in names)
 
-    def storms(self) -> None:
-        report("ns", "untraced", "added by kspy", "added by CUPTI")
-        self.in_turn("launch_storm", [self.programs / "launch_storm", "100"])
-        for kind in ("threads", "large", "changing", "graph"):
-            self.in_turn(kind, [self.programs / "storms", kind])
+    def storms(self, ways: Sequence[str] = (PLAIN, CUPTI), kinds: Sequence[str] = STORMS) -> None:
+        report("ns", "untraced", *(f"added by {name}" for name in ways))
+        with self.servers(["untraced", *ways] * 3, [self.programs / "storms"]) as servers:
+            for kind in kinds:
+                untraced, *traced = self.take_turns(servers, kind).values()
+                added = ([time - base for time, base in zip(each, untraced, strict=True)] for each in traced)
+                report(kind, interval(untraced), *map(interval, added))
 
     def switched_storms(self) -> None:
         report("ns, within one process", "tracing off", "added by kspy")
-        for kind in ("small", "threads", "large", "changing", "graph"):
-            pairs = [self.switched([self.programs / "storms", kind, self.switch])[0] for _ in range(3)]
-            report(kind, spread([off for _, off in pairs]), spread([on - off for on, off in pairs]))
+        command: Command = ["env", self.switch_offsets(), self.programs / "storms", self.switch]
+        with self.servers([PLAIN], command) as (server,):
+            for kind in STORMS:
+                server.pin(CORES if kind == "threads" else CORES[-1:])
+                pairs = [server.ask(kind) for _ in range(2 * self.rounds)]
+                report(kind, interval([off for _, off in pairs]), interval([on - off for on, off in pairs]))
 
     def gpt2(self, *options: str) -> None:
-        pairs = self.switched([sys.executable, HERE / "gpt2_steps.py", self.switch, "1000"], *options)
-        blocks = [pairs[first : first + 200] for first in range(0, len(pairs), 200)]
-        report("GPT-2 step", "ms with tracing off", "% added by kspy", "bytes a launch line")
-        with self.log.open("rb") as log:
-            sizes = [len(line) for line in log if line.startswith(b'{"type":"launch"')]
-        added = [statistics.median(100 * (on / off - 1) for on, off in block) for block in blocks]
-        base = [statistics.median(off for _, off in block) for block in blocks]
-        report(" ".join(options), spread(base, 2), spread(added, 2), f"{statistics.mean(sizes):,.0f}")
+        steps: Command = [sys.executable, HERE / "gpt2_steps.py", self.switch, str(25 * self.rounds)]
+        lines = output_of([*self.kspy, *options, "env", self.switch_offsets(), *steps]).splitlines()
+        pairs = [[float(word) for word in line.split()] for line in lines]
+        report("GPT-2 step, within one process", "ms with tracing off", "% added by kspy")
+        added = [100 * (on / off - 1) for on, off in pairs]
+        report(" ".join(options), interval([off for _, off in pairs], 2), interval(added, 2))
+
+    def locate(self) -> None:
+        self.gpt2("--locate")
 
     def stack(self) -> None:
         self.gpt2("--stack")
@@ -106,43 +154,19 @@ class Bench:
             total = sum(json.loads(line).get("gpu_duration_ns", 0) for line in self.log.open()) / 1e3
             report(name, f"{expected:,.0f}", f"{total:,.0f}", f"{100 * (total / expected - 1):+.1f}")
 
-    def way(self, name: str, copy: int = 0) -> Command:
-        """What goes before a command: kspy with an option, the sanitizer, a variable, or nothing."""
-        if name == SANITIZER:
-            return [SANITIZER, "--tool=memcheck", "--log-file", self.log.with_name("memcheck.txt")]
-        if not name.startswith("--"):
-            return ["env", name] if "=" in name else []
-        if name.startswith("--capture "):
-            return [*self.kspy[:-2], "--capture", self.log.with_name(f"capture{copy}"), *name.split()[1:]]
-        return [*self.kspy[:-1], self.log.with_name(f"{name}{copy}.jsonl"), name]
-
     def steps(self, model: str, ways: list[str], copies: int) -> None:
         """PyTorch's observer and CUPTI cannot be switched off, so processes that stay alive take turns."""
-        names = ["untraced", *ways] * copies
-        step: Command = [sys.executable, HERE / "steps.py", model]
-        with contextlib.ExitStack() as stack:
-            processes = [
-                stack.enter_context(
-                    Popen([*self.way(name, index), *step], stdin=PIPE, stdout=PIPE, text=True)
-                )
-                for index, name in enumerate(names)
-            ]
-            for process in processes:
-                ask(process, 1)
-            rounds = [[ask(process, 8) for process in processes] for _ in range(self.rounds)]
+        with self.servers(
+            ["untraced", *ways] * copies, [sys.executable, HERE / "steps.py", model]
+        ) as servers:
+            times = self.take_turns(servers, "3")
         report(model, "ms", "% added")
-        times = {
-            name: [
-                statistics.median(t for n, t in zip(names, each, strict=True) if n == name) for each in rounds
-            ]
-            for name in names
-        }
         for name, own in times.items():
             added = [100 * (time / base - 1) for time, base in zip(own, times["untraced"], strict=True)]
-            report(name, spread(own, 2), spread(added, 1))
+            report(name, interval(own, 2), interval(added, 1))
 
     def options(self) -> None:
-        self.steps("gpt2", ["--ops", "--tensors", "--time", "--locate", BLOCKING], copies=3)
+        self.steps("gpt2", [PLAIN, "--ops", "--tensors", "--time", CUPTI, "--locate", BLOCKING], copies=2)
 
     def checks(self) -> None:
         ways = ["--locate", "--check-finite", BLOCKING]
@@ -160,10 +184,7 @@ class Bench:
         """What a small capture costs the launches that it leaves out. --tensors is for comparison."""
         ways = [f"--capture {each}" for each in ("--kernel=none", "--seq=999999999:", "--layer=none")]
         self.steps("gpt2", ["--tensors", *ways], copies=1)
-        report("launch_storm", "ns")
-        for name in ("untraced", "--args=short", *ways):
-            command: Command = [*self.way(name), self.programs / "launch_storm", "100"]
-            report(name, spread([float(output_of(command).split()[0]) for _ in range(self.rounds)]))
+        self.storms([PLAIN, *ways], ["launch_storm"])
 
     def gpu_memory(self) -> None:
         report("MB of the GPU", "taken")
@@ -176,7 +197,10 @@ class Bench:
 
     def startup(self) -> None:
         report("ms", "untraced", "added by kspy")
-        self.in_turn("import torch and a launch", [sys.executable, "-c", FIRST_LAUNCH], with_peer=False)
+        command = [sys.executable, "-c", FIRST_LAUNCH]
+        pairs = [[float(output_of([*way, *command])) for way in ([], self.kspy)] for _ in range(self.rounds)]
+        added = [traced - untraced for untraced, traced in pairs]
+        report("import torch and a launch", interval([untraced for untraced, _ in pairs]), interval(added))
 
 
 def main() -> None:
@@ -185,6 +209,7 @@ def main() -> None:
         "switched_storms",
         "gpt2",
         "stack",
+        "locate",
         "times",
         "options",
         "checks",
@@ -197,7 +222,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="a build or an installed tree, not stripped")
     parser.add_argument("--programs", type=Path, default=HERE.parents[1] / "build-gpu/programs")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,7 +1,7 @@
 """Training steps on demand, so that processes under different tools can take turns.
 
-Usage: steps.py gpt2|llama|llama-graph. For each number on stdin, it takes that many steps and prints their
-median in milliseconds. For a graph that is the GPU's time.
+Usage: steps.py gpt2|llama|llama-graph. It prints its pid. Then for each number on stdin, it takes that many
+steps and prints their median in milliseconds. For a graph that is the GPU's time.
 """
 
 import os
@@ -77,5 +77,6 @@ def warm_timer(name: str) -> Callable[[], float]:
 
 if __name__ == "__main__":
     timer = warm_timer(sys.argv[1])
+    print(os.getpid(), flush=True)
     for line in sys.stdin:
         print(statistics.median(timer() for _ in range(int(line))), flush=True)

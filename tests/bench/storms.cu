@@ -1,13 +1,15 @@
-// Variations of launch_storm. Usage: storms small|threads|large|changing|graph [libtracing_switch.so]
-// Prints the median host time of one launch or replay in ns. With the switch it takes turns, and
-// prints the medians with tracing on and off.
+// The loop of launch_storm, and variations of it. Usage: storms [libtracing_switch.so]
+// It prints its pid. Then for each line on stdin, which is launch_storm, threads, large, changing or graph,
+// it prints the median host time of one launch or replay in ns. With the switch it takes turns, and prints
+// the medians with tracing on and off.
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstdio>
-#include <functional>
+#include <iostream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -16,11 +18,14 @@ struct Page {
   std::array<char, 4096> bytes;
 };
 
-__global__ void small(int /*count*/, float /*scale*/, const float* /*x*/, float* /*y*/) {}
+__global__ void axpy(int n, float a, const float* x, float* y) {
+  if (static_cast<int>(threadIdx.x) < n) y[threadIdx.x] += a * x[threadIdx.x];
+}
 __global__ void large(Page /*page*/) {}
 
 namespace {
 
+float* numbers = nullptr;
 constexpr int kBatch = 500;  // Below the driver's queue depth, so the host never waits for the GPU.
 
 template <typename Launch>
@@ -33,7 +38,7 @@ double time_batch(int count, cudaStream_t stream, Launch launch) {
 }
 
 double time_small(int count, cudaStream_t stream) {
-  return time_batch(count, stream, [&] { small<<<1, 32, 0, stream>>>(32, 1, nullptr, nullptr); });
+  return time_batch(count, stream, [&] { axpy<<<1, 32, 0, stream>>>(32, 1, numbers, numbers + 32); });
 }
 
 double time_threads(const std::array<cudaStream_t, 4>& streams) {
@@ -54,7 +59,7 @@ cudaGraphExec_t thousand_kernels(cudaStream_t stream) {
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
   cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
-  for (int i = 0; i < 1000; ++i) small<<<1, 32, 0, stream>>>(i, 1, nullptr, nullptr);
+  for (int i = 0; i < 1000; ++i) axpy<<<1, 32, 0, stream>>>(i % 32, 1, numbers, numbers + 32);
   cudaStreamEndCapture(stream, &graph);
   cudaGraphInstantiate(&executable, graph);
   return executable;
@@ -71,8 +76,9 @@ int main(int argc, char** argv) {
   std::array<cudaStream_t, 4> streams{};
   for (cudaStream_t& each : streams) cudaStreamCreate(&each);
   cudaStream_t stream = streams[0];
-  const std::string kind = argv[1];
-  cudaGraphExec_t graph = kind == "graph" ? thousand_kernels(stream) : nullptr;
+  cudaMalloc(&numbers, 256);
+  std::string kind;
+  cudaGraphExec_t graph = nullptr;
   std::array<Page, 2> pages{};
   pages[0].bytes.fill(1);
   pages[1].bytes.fill(2);
@@ -88,16 +94,22 @@ int main(int argc, char** argv) {
     if (kind == "large") return time_batch(100, stream, launch_large);
     if (kind == "changing") return time_batch(100, stream, launch_changing);
     if (kind == "graph") return time_batch(1, stream, [&] { cudaGraphLaunch(graph, stream); });
-    return time_small(kBatch, stream);
+    return time_small(kBatch, nullptr);
   };
 
   auto* toggle =
-      reinterpret_cast<void (*)()>(argc > 2 ? dlsym(dlopen(argv[2], RTLD_NOW), "switch_tracing") : nullptr);
-  std::array<std::vector<double>, 2> times;
-  for (int round = 0; round < (kind == "threads" ? 40 : 200); ++round) {
-    times[toggle != nullptr ? round % 2 : 0].push_back(measure());
-    if (toggle != nullptr) toggle();
+      reinterpret_cast<void (*)()>(argc > 1 ? dlsym(dlopen(argv[1], RTLD_NOW), "switch_tracing") : nullptr);
+  time_threads(streams);
+  std::printf("%d\n", getpid());
+  while (std::fflush(stdout) == 0 && std::cin >> kind) {
+    // Not sooner: once a program has captured a graph, each launch costs kspy one more question.
+    if (kind == "graph" && graph == nullptr) graph = thousand_kernels(stream);
+    std::array<std::vector<double>, 2> times;
+    for (int round = 0; round < (kind == "threads" ? 4 : 10) * argc; ++round) {
+      times[round % argc].push_back(measure());
+      if (toggle != nullptr) toggle();
+    }
+    std::printf("%.0f %.0f\n", median(times[0]), median(times[argc - 1]));
   }
-  std::printf("%.0f %.0f\n", median(times[0]), toggle != nullptr ? median(times[1]) : 0);
   return cudaGetLastError() != cudaSuccess ? 1 : 0;
 }
