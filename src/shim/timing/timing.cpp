@@ -107,7 +107,8 @@ void on_callback(void*, int domain, std::uint32_t, const void* data) {
 }
 
 struct ActivityBuffer {
-  alignas(8) std::array<std::byte, 8192> bytes{};
+  // The launch that fills a buffer has to wake CUPTI's thread. This much is about 450 records.
+  alignas(8) std::array<std::byte, std::size_t{96} << 10> bytes{};
   std::vector<wire::KernelTime> sent;  // In CUPTI's clock, by the record's place.
 
   // CUPTI may be writing a record meanwhile. The collector ignores one that still has zeros, and it is sent
