@@ -592,6 +592,10 @@ def test_updates_of_a_graph_give_the_same_results_nodes_and_errors_as_untraced(d
             count = c_size_t()
             call("cuGraphGetNodes", graph, None, byref(count))
             print(status, count.value, library.cuGraphLaunch(executable, stream))
+            for later, earlier in zip(nodes[1:], nodes):
+                listed, count = (c_void_p * 4)(), c_size_t(4)
+                call("cuGraphNodeGetDependencies", later, listed, byref(count))
+                assert listed[: count.value] == [earlier.value]
         def update(new, nodes):
             info = (c_void_p * 3)()
             show(library.cuGraphExecUpdate_v2(executable, new, info))

@@ -64,6 +64,10 @@ class Probes : Scoped {
 
   ~Probes() {
     const KeepErrno keep_errno;
+    for (const auto& [graph, from, to] : bypassed_) {
+      // Without this edge, only the probes keep the program's nodes in order.
+      if (driver().add_edges(graph, &from, &to, 1) != CUDA_SUCCESS) return;
+    }
     for (const Added& each : added_) driver().destroy_node(each.probe);
   }
 
@@ -81,22 +85,31 @@ class Probes : Scoped {
     CUgraphNode probe, kernel;
   };
 
+  struct Edge {
+    CUgraph graph;
+    CUgraphNode from, to;
+  };
+
   struct Place {
     CUgraphNode node;
     int type;
     Nodes dependencies;
-    bool follows_kernel =
-        false;  // It is a kernel that waits for the kernel just before it, and nothing else.
+    bool follows_kernel = false;  // It is a kernel that waits only for the kernel just before it.
+    bool is_link = false;         // It has one plain edge, from a node that has no other dependent.
   };
 
   std::vector<Place> places_in(CUgraph graph) {
     const std::optional<Nodes> nodes = in_dependency_order(graph);
     if (!nodes) status_ = CUDA_ERROR_INVALID_VALUE;
     std::vector<Place> places;
+    std::unordered_map<CUgraphNode, std::size_t> dependents;
     for (CUgraphNode node : nodes.value_or(Nodes())) {
       Place place{node, type_of(node), dependencies_of(node).value_or(Nodes())};
-      // Such an edge lets two kernels run side by side, and the first may be waiting for the second.
+      for (CUgraphNode each : place.dependencies) ++dependents[each];
       const std::vector<CUgraphEdgeData> edges = edges_into(node);
+      place.is_link = place.dependencies.size() == 1 &&
+                      (edges.empty() || std::bit_cast<std::uint64_t>(edges.front()) == 0);
+      // Such an edge lets two kernels run side by side, and the first may be waiting for the second.
       for (std::size_t index = std::min(edges.size(), place.dependencies.size()); index-- > 0;) {
         if (edges[index].from_port == CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER)
           place.dependencies.erase(place.dependencies.begin() + static_cast<std::ptrdiff_t>(index));
@@ -106,6 +119,7 @@ class Probes : Scoped {
                              place.dependencies == Nodes{places.back().node};
       places.push_back(std::move(place));
     }
+    for (Place& place : places) place.is_link = place.is_link && dependents[place.dependencies.front()] == 1;
     return places;
   }
 
@@ -135,7 +149,16 @@ class Probes : Scoped {
         if (status_ == CUDA_SUCCESS && std::ranges::count(place.dependencies, node) == 0)
           status_ = driver().add_edges(graph, &node, &place.node, 1);
       }
+      if (place.is_link && before != place.dependencies)
+        bypass({graph, place.dependencies.front(), place.node});
     }
+  }
+
+  // The driver takes an edge beside a probe for a branch, and that doubles the probes' cost. Only a link is
+  // taken out, since putting any other edge back could change the order of a node's edges.
+  void bypass(const Edge& edge) {
+    if (status_ == CUDA_SUCCESS) status_ = driver().remove_edges(edge.graph, &edge.from, &edge.to, 1);
+    if (status_ == CUDA_SUCCESS) bypassed_.push_back(edge);
   }
 
   std::uint64_t cell() const { return probes_.cell_of(first_mark_); }
@@ -186,6 +209,7 @@ class Probes : Scoped {
   CUresult status_ = CUDA_SUCCESS;
   bool has_branches_ = false;
   std::vector<Added> added_;
+  std::vector<Edge> bypassed_;
   std::unordered_map<CUgraphNode, std::uint32_t> children_;
 };
 

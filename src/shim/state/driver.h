@@ -94,6 +94,7 @@ struct Driver {
   Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t, const CUDA_KERNEL_NODE_PARAMS_v2*>
       add_kernel_node{"cuGraphAddKernelNode_v2"};
   Query<CUgraph, const CUgraphNode*, const CUgraphNode*, std::size_t> add_edges{"cuGraphAddDependencies"};
+  decltype(add_edges) remove_edges{"cuGraphRemoveDependencies"};
   Query<CUgraphNode> destroy_node{"cuGraphDestroyNode"};
   Query<CUgraphNode, int, const CUlaunchAttributeValue*> set_node_attribute{"cuGraphKernelNodeSetAttribute"};
   Query<CUgraphNode*, CUgraph, const CUgraphNode*, std::size_t, const CUDA_MEMCPY3D*, CUcontext>

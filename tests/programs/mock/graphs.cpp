@@ -175,6 +175,10 @@ Result cuGraphAddDependencies(Graph*, Node** from, Node** to, std::size_t count)
   for (std::size_t edge = 0; edge < count; ++edge) to[edge]->dependencies.push_back(from[edge]);
   return 0;
 }
+Result cuGraphRemoveDependencies(Graph*, Node** from, Node** to, std::size_t count) {
+  for (std::size_t edge = 0; edge < count; ++edge) std::erase(to[edge]->dependencies, from[edge]);
+  return 0;
+}
 // The node stays for the executable graphs that have it.
 Result cuGraphDestroyNode(Node* node) {
   std::erase(node->graph->nodes, node);
