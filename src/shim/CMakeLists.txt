@@ -23,6 +23,8 @@ foreach(target kspy_shim kspy_shim_readers)
   target_link_libraries(${target} PRIVATE kspy_options kspy_cuda_headers)
   # The initial-exec model keeps thread-local state from ever allocating.
   target_compile_options(${target} PRIVATE -ftls-model=initial-exec -mprfchw -ffunction-sections -fdata-sections)
+  # With its generic tuning, GCC clears a launch's structs with `rep stos`, which is slow to start.
+  target_compile_options(${target} PRIVATE -mtune=skylake -fno-plt)
 endforeach()
 set_target_properties(kspy_shim PROPERTIES OUTPUT_NAME kspy EXPORT_NAME library UNITY_BUILD_MODE GROUP
                                            LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map INSTALL_RPATH "")

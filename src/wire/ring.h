@@ -71,10 +71,13 @@ static_assert(SlotWord(kBlankCell).bytes() == 0);
 // Each group has a cache line of its own, so that a launch touches none that the collector keeps writing.
 struct alignas(4096) RingControl {
   alignas(kCellBytes) std::atomic<std::uint64_t> head;
-  std::atomic<std::uint32_t> closed;  // 1 if the collector reads no more, or kAbandoned by the process.
+
+  // 1 if the collector reads no more, or kAbandoned by the process. Beside `head`, reading it would fetch
+  // that line from another thread twice.
+  alignas(2 * kCellBytes) std::atomic<std::uint32_t> closed;
   std::atomic<std::uint64_t> missed;  // Launches made since it was abandoned.
 
-  alignas(kCellBytes) std::atomic<std::uint64_t> tail;
+  alignas(2 * kCellBytes) std::atomic<std::uint64_t> tail;
   std::atomic<std::uint32_t> progress;  // Futex: changes with room, a reply, the end or a sign of life.
 
   alignas(kCellBytes) std::atomic<std::uint32_t> doorbell;  // Futex: wakes the collector.

@@ -12,6 +12,7 @@ struct alignas(16) HotState {
   std::atomic<wire::RingWriter*> ring;
   std::atomic<bool> has_launch_callback;
   std::atomic<bool> has_origins;
+  std::atomic<bool> expects_captures;
 };
 inline HotState hot;
 [[gnu::cold]] wire::RingWriter* connect_or_give_up();
@@ -24,6 +25,10 @@ inline bool has_origins() { return detail::hot.has_origins.load(std::memory_orde
 inline void expect_origins() {
   if (!has_origins()) detail::hot.has_origins = true;
 }
+
+// Until a graph capture is expected, no stream is asked whether one is under way on it.
+inline bool expects_captures() { return detail::hot.expects_captures.load(std::memory_order_relaxed); }
+inline void expect_captures() { detail::hot.expects_captures = true; }
 
 // Never connects, for hooks whose call does not show that the program uses CUDA.
 inline wire::RingWriter* connected_ring() {

@@ -80,9 +80,9 @@ Link shake_hands_on(int socket) {
     if (!ring_file) return fail(kAlreadySaid);
   }
   // The mapping keeps the file's lock once the descriptor is closed.
-  auto memory = std::make_unique<wire::RingMemory>(ring_file.get());
-  if (!*memory) return decline(socket, errno);
-  memory->make_blank();
+  wire::RingMemory memory(ring_file.get());
+  if (!memory) return decline(socket, errno);
+  memory.make_blank();
   const std::string command = read_proc_file("/proc/self/cmdline");
   std::string environment;  // Not /proc/self/environ: launchers set a rank after the process has started.
   for (const char* variable : variables_with([](std::string_view) { return true; }))
@@ -97,7 +97,7 @@ Link shake_hands_on(int socket) {
   const int error = await_answer(socket, page_file);
   if (error != 0 && error != ETIMEDOUT) return fail(error);
   if (error == 0 && !page_file) return fail(kAlreadySaid);
-  wire::RingMemory& ring = *memory.release();
+  auto& ring = ColdSection().make_lasting<wire::RingMemory>(std::move(memory));
   const void* page =
       page_file ? mmap(nullptr, sizeof(wire::CollectorPage), PROT_READ, MAP_SHARED, page_file.get(), 0)
                 : MAP_FAILED;
@@ -108,8 +108,9 @@ Link shake_hands_on(int socket) {
     if (error != 0) errno = error;
     return {&ring.control(), nullptr};
   }
-  return {&ring.control(), new wire::RingWriter(ring, *static_cast<const wire::CollectorPage*>(page),
-                                                {startup.patience, mention_silence})};
+  return {&ring.control(), &ColdSection().make_lasting<wire::RingWriter>(
+                               ring, *static_cast<const wire::CollectorPage*>(page),
+                               wire::RingWriter::Patience{startup.patience, mention_silence})};
 }
 
 std::string collector_path() {

@@ -8,7 +8,6 @@ namespace kspy::shim {
 namespace {
 
 std::atomic<std::uint32_t> stream_epoch = 1;
-std::atomic<bool> may_be_capturing = false;
 
 wire::StreamKind kind_of(CUstream stream) {
   using enum wire::StreamKind;
@@ -96,8 +95,7 @@ wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream s
   if (!has_driver()) return call;
 
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-  const bool is_valid = !may_be_capturing.load(std::memory_order_relaxed) ||
-                        driver().capture_status(stream, &capture) == CUDA_SUCCESS;
+  const bool is_valid = !expects_captures() || driver().capture_status(stream, &capture) == CUDA_SUCCESS;
   call.capturing = is_valid && capture != CU_STREAM_CAPTURE_STATUS_NONE ? 1 : 0;
 
   const auto handle = number_of(stream);
@@ -114,10 +112,6 @@ wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream s
   call.stream_kind = known.kind;
   return call;
 }
-
-void expect_captures() { may_be_capturing = true; }
-
-bool expects_captures() { return may_be_capturing.load(std::memory_order_relaxed); }
 
 void forget_streams() { stream_epoch.fetch_add(1); }
 

@@ -174,10 +174,6 @@ inline std::uint32_t thread_id() {
 // Who is calling, when, and on which stream.
 [[gnu::hot]] wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream stream);
 
-// Until this is called, no stream is asked whether a graph capture is under way on it.
-void expect_captures();
-bool expects_captures();
-
 // Called before anything that lets the driver reuse a stream's handle.
 void forget_streams();
 

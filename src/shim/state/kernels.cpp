@@ -49,11 +49,10 @@ struct Cache {
 };
 
 // Each host function has one hint, which it may have to share. So the members may be of different kernels.
-struct alignas(wire::kCellBytes) Hint {
+struct alignas(32) Hint {
   std::atomic<const void*> function;
   std::atomic<const KernelEntry*> entry;
   std::atomic<const Layout*> layout;
-  std::atomic<const wire::Param*> params;
   std::atomic<std::uint32_t> param_bytes;
 };
 
@@ -67,8 +66,8 @@ constinit Cache host_functions;
 std::uint32_t last_kernel_id = wire::kUnknownKernel;
 
 struct LayoutOrder {
-  bool operator()(const Layout& left, const Layout& right) const {
-    return std::ranges::lexicographical_compare(bytes_in(left), bytes_in(right));
+  bool operator()(const Layout* left, const Layout* right) const {
+    return std::ranges::lexicographical_compare(bytes_in(*left), bytes_in(*right));
   }
 };
 
@@ -79,8 +78,10 @@ const Layout* intern(const ColdSection& cold, const Layout& layout) {
     if (param.offset < end) return nullptr;
     end = std::uint32_t{param.offset} + param.size;
   }
-  return end <= wire::kMaxParamBytes ? &*cold.state<std::set<Layout, LayoutOrder>>().insert(layout).first
-                                     : nullptr;
+  if (end > wire::kMaxParamBytes) return nullptr;
+  auto& layouts = cold.state<std::set<const Layout*, LayoutOrder>>();
+  const auto known = layouts.find(&layout);
+  return known != layouts.end() ? *known : *layouts.insert(&cold.make_lasting<Layout>(layout)).first;
 }
 
 std::optional<Layout> query_layout(const KernelQueries& queries, const void* handle) {
@@ -208,7 +209,6 @@ const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* fun
   const KernelEntry* entry = hint.entry.load(std::memory_order_acquire);
   wire::prefetch_to_read(entry);
   wire::prefetch_to_read(hint.layout.load(std::memory_order_relaxed));
-  wire::prefetch_to_read(hint.params.load(std::memory_order_relaxed));
   ring.prefetch_next(sizeof(wire::LaunchEvent) + hint.param_bytes.load(std::memory_order_relaxed));
   return entry;
 }
@@ -253,7 +253,6 @@ void note_reaches_driver(const void* function, const void* driver_handle) {
   Hint& hint = hint_for(function);
   hint.entry.store(entry, std::memory_order_release);
   hint.layout.store(layout, std::memory_order_relaxed);
-  hint.params.store(layout->data(), std::memory_order_relaxed);
   hint.param_bytes.store(byte_count(*layout), std::memory_order_relaxed);
   hint.function.store(function, std::memory_order_relaxed);
 }

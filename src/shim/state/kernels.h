@@ -6,7 +6,7 @@
 namespace kspy::shim {
 
 // Where a kernel's parameters lie. Kernels with equal layouts share one, which is never freed.
-using Layout = std::vector<wire::Param>;
+using Layout = std::pmr::vector<wire::Param>;
 
 inline std::uint32_t byte_count(const Layout& layout) {
   return layout.empty() ? 0 : layout.back().offset + layout.back().size;

@@ -1,6 +1,7 @@
 // Every lock of the library, the one order in which a thread may take them, and a map that needs none.
 #pragma once
 
+#include <memory_resource>
 #include <mutex>
 
 #include "shim/support.h"
@@ -77,6 +78,19 @@ class ColdSection : OrderedLock {
     }
     return *instance;
   }
+
+  // For what a warm launch reads, and is never freed. Among the program's own allocations each such object
+  // would have a page to itself, and cost a miss in the TLB.
+  template <typename T>
+  T& make_lasting(auto&&... arguments) const {
+    return *std::pmr::polymorphic_allocator<>(&state<Lasting>().memory)
+                .new_object<T>(std::forward<decltype(arguments)>(arguments)...);
+  }
+
+ private:
+  struct Lasting {
+    std::pmr::monotonic_buffer_resource memory{std::size_t{64} << 10};
+  };
 };
 
 // A map from pointers to entries that can be read without a lock. Nothing is ever removed or freed. An Entry
@@ -89,16 +103,16 @@ class HandleMap {
     return table != nullptr ? probe(*table, handle).second : nullptr;
   }
 
-  Entry& find_or_add(const ColdSection&, const void* handle) {
+  Entry& find_or_add(const ColdSection& cold, const void* handle) {
     if (Entry* known = find(handle)) return *known;
-    if (++size_ * 2 > (table_.load() != nullptr ? table_.load()->size() : 0)) grow();
-    auto* entry = new Entry{handle};
+    if (++size_ * 2 > (table_.load() != nullptr ? table_.load()->size() : 0)) grow(cold);
+    auto* entry = &cold.make_lasting<Entry>(handle);
     probe(*table_.load(), handle).first->store(entry);
     return *entry;
   }
 
  private:
-  using Table = std::vector<std::atomic<Entry*>>;
+  using Table = std::pmr::vector<std::atomic<Entry*>>;
 
   // The cell that holds the handle's entry, or the empty one where it would go.
   static std::pair<std::atomic<Entry*>*, Entry*> probe(Table& table, const void* handle) {
@@ -110,9 +124,9 @@ class HandleMap {
   }
 
   // The old table stays, for the threads that are reading it.
-  void grow() {
+  void grow(const ColdSection& cold) {
     Table* old = table_.load();
-    auto* larger = new Table(old != nullptr ? old->size() * 2 : 256);
+    auto* larger = &cold.make_lasting<Table>(old != nullptr ? old->size() * 2 : 16);
     for (std::size_t index = 0; old != nullptr && index < old->size(); ++index) {
       if (Entry* entry = (*old)[index].load()) probe(*larger, entry->handle).first->store(entry);
     }
