@@ -167,6 +167,10 @@ template const Form& form_of<Copy>();
 class Filler {
  public:
   std::string_view misfit;
+  std::size_t list_bytes = 0;
+
+  // Three bytes of text can stand for a struct of hundreds, so a line's length is no bound.
+  bool is_too_large() const { return list_bytes > std::size_t{256} << 20; }
 
   // Of the fields that are kNeeded, it returns the first that is missing.
   [[gnu::flatten, gnu::noinline]] std::string_view fill_object(simdjson::dom::object object, const Form& form,
@@ -249,8 +253,11 @@ class Filler {
                return read_integer(each, false, 4, extent++);
              });
     }
-    form.reserve(value, list.size());
     const Form& inner = form.inner();
+    // The parser stops counting at 2^24, which is then too many.
+    list_bytes += list.size() * std::max<std::size_t>(inner.size, 32);
+    if (is_too_large()) return false;
+    form.reserve(value, list.size());
     bool fits = true;
     for (const Json each : list) fits &= fill(each, inner, form.add(value));
     return fits;
@@ -317,7 +324,9 @@ class Reader::Source {
     const Type& type =
         *std::find_if(types_.begin(), types_.end() - 1, [&](const Type& each) { return each.name == type_; });
     type.form.clear(type.whole.get());
+    filler.list_bytes = 0;
     std::string_view lacking = filler.fill_object(object, type.form, type.whole.get());
+    refuse_if_too_large();
     if (options.is_strict && !filler.misfit.empty()) lacking = filler.misfit;
     type.record->type = type_;
     if (const auto* process = type.record->as<Process>(); process != nullptr && process->format > kFormat)
@@ -333,6 +342,7 @@ class Reader::Source {
     auto& launch = *static_cast<Launch*>(types_.front().record);
     read_deferred(name_of<Launch>(&Launch::op_args), launch.op_args);
     read_deferred(name_of<Launch>(&Launch::args), launch.args);
+    refuse_if_too_large();
   }
 
   [[noreturn]] void fail(const std::string& reason) const {
@@ -346,6 +356,10 @@ class Reader::Source {
     std::shared_ptr<void> whole;
     Record* record;
   };
+
+  void refuse_if_too_large() const {
+    if (filler.is_too_large()) fail("the record's lists would take more than 256 MiB of memory");
+  }
 
   template <typename T>
   void read_deferred(std::string_view name, T& value) {

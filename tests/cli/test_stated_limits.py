@@ -44,6 +44,13 @@ def test_a_record_of_16_gib(tracer, start, part, cause):
     assert f"{cause} than 64 MiB" in capped(tracer, "print", tracer.log, status=2).stderr
 
 
+@pytest.mark.parametrize(("field", "element", "count"), [("args", "{}", 5 * MIB), ("ranges", '""', 9 * MIB)])
+def test_a_record_of_millions_of_empty_elements(tracer, field, element, count):
+    save(tracer.log, process([launch(**{field: "LIST"})]))
+    tracer.log.write_text(tracer.log.read_text().replace('"LIST"', f"[{','.join([element] * count)}]"))
+    assert "more than 256 MiB" in capped(tracer, "print", tracer.log, megabytes=1000, status=2).stderr
+
+
 def write_nested(path, levels):
     """A launch is one level, and each list of entries two. Python's json cannot write so many."""
     entries = (
