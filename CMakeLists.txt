@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(kspy VERSION 0.1.0 DESCRIPTION "strace for CUDA kernels" LANGUAGES C CXX)
+project(kspy VERSION 0.2.0 DESCRIPTION "strace for CUDA kernels" LANGUAGES C CXX)
 
 option(KSPY_SAMPLES "Build the samples, which needs nvcc" ON)
 option(KSPY_TESTS "Build the tests and benchmarks, which needs nvcc" OFF)
