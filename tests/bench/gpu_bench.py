@@ -33,6 +33,8 @@ BLOCKING = "CUDA_LAUNCH_BLOCKING=1"
 SANITIZER = "compute-sanitizer"
 PLAIN = "kspy"
 CUPTI = "CUPTI"
+UNSELECTED = "--capture --kernel=none"
+CHECKS = ["--locate", "--check-finite", "--check-bounds", BLOCKING]
 STORMS = ("launch_storm", "threads", "large", "changing", "graph")
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -111,10 +113,11 @@ class Bench:
         names = ("kspy::shim::detail::hot", "kspy::shim::(anonymous namespace)::phase")
         return "TRACING_SWITCH=" + " ".join(str(int(address[name], 16)) for name in names)
 
-    def storms(self, ways: Sequence[str] = (PLAIN, CUPTI), kinds: Sequence[str] = STORMS) -> None:
+    def storms(self) -> None:
+        ways = [PLAIN, CUPTI, UNSELECTED]
         report("ns", "untraced", *(f"added by {name}" for name in ways))
         with self.servers(["untraced", *ways] * 3, [self.programs / "storms"]) as servers:
-            for kind in kinds:
+            for kind in STORMS:
                 untraced, *traced = self.take_turns(servers, kind).values()
                 added = ([time - base for time, base in zip(each, untraced, strict=True)] for each in traced)
                 report(kind, interval(untraced), *map(interval, added))
@@ -166,25 +169,18 @@ class Bench:
             report(name, interval(own, 2), interval(added, 1))
 
     def options(self) -> None:
-        self.steps("gpt2", [PLAIN, "--ops", "--tensors", "--time", CUPTI, "--locate", BLOCKING], copies=2)
-
-    def checks(self) -> None:
-        ways = ["--locate", "--check-finite", BLOCKING]
-        self.steps("llama", [*ways, "DETECT_ANOMALY=1"], copies=1)
-        self.steps("llama-graph", ways, copies=1)
+        ways = [PLAIN, "--ops", "--tensors", "--time", CUPTI, "--locate", BLOCKING, "--check", UNSELECTED]
+        self.steps("gpt2", ways, copies=2)
 
     def races(self) -> None:
-        self.steps("gpt2", ["--check", "TORCH_CUDA_SANITIZER=1"], copies=2)
+        self.steps("gpt2", ["--check", "TORCH_CUDA_SANITIZER=1"], copies=1)
 
-    def bounds(self) -> None:
-        self.steps("llama", ["--check-bounds", *([SANITIZER] if shutil.which(SANITIZER) else [])], copies=1)
-        self.steps("llama-graph", ["--check-bounds"], copies=1)
+    def checks(self) -> None:
+        peers = ["DETECT_ANOMALY=1", *([SANITIZER] if shutil.which(SANITIZER) else [])]
+        self.steps("llama", [*CHECKS, *peers], copies=1)
 
-    def unselected(self) -> None:
-        """What a small capture costs the launches that it leaves out. --tensors is for comparison."""
-        ways = [f"--capture {each}" for each in ("--kernel=none", "--seq=999999999:", "--layer=none")]
-        self.steps("gpt2", ["--tensors", *ways], copies=1)
-        self.storms([PLAIN, *ways], ["launch_storm"])
+    def graph_checks(self) -> None:
+        self.steps("llama-graph", CHECKS, copies=1)
 
     def gpu_memory(self) -> None:
         report("MB of the GPU", "taken")
@@ -214,8 +210,7 @@ def main() -> None:
         "options",
         "checks",
         "races",
-        "bounds",
-        "unselected",
+        "graph_checks",
         "gpu_memory",
         "startup",
     ]
