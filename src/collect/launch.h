@@ -81,6 +81,7 @@ struct HloOperation {
   std::shared_ptr<const std::vector<record::NamedValue>> arguments;
   std::vector<PointerTensor> parameters;  // Of its kernel, if XLA generated that.
   std::uint64_t largest_bytes = 0;        // Of its operands and results. 0 unless all are known.
+  bool is_custom_call = false;
 };
 
 // Who made a launch. Each part is shared by many launches, and null if there is nothing to say.

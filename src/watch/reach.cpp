@@ -1,5 +1,9 @@
 #include "watch/reach.h"
 
+#include <bit>
+
+#include "collect/order/uses.h"
+
 namespace kspy::watch {
 namespace {
 
@@ -31,17 +35,42 @@ Lead lead_to_workspace(std::uint64_t address, const Buffer& buffer, std::uint64_
 // What a GEMM's earlier kernels may have left for this one. cuBLAS does not document the first parameter of
 // its split-K reduction, so it is trusted only where its numbers agree.
 std::uint64_t bytes_left_for(const Launch& launch) {
+  // Alpha and beta come before it.
   struct SplitK {
-    float alpha, beta;
-    std::uint32_t rows, columns, leading[4], batch, elements, splits, rest[4];  // NOLINT(*-c-arrays)
+    std::uint32_t rows, columns;
+    std::array<std::uint32_t, 4> leading;
+    std::uint32_t batch, elements, splits;
+    std::array<std::uint32_t, 4> rest;
   };
-  if (launch.kernel->name.name != "cublasLt::splitKreduce_kernel" ||
-      launch.kernel->params.at(0).size != sizeof(SplitK))
+  const collect::Kernel& kernel = *launch.kernel;
+  if (kernel.name.name != "cublasLt::splitKreduce_kernel" || kernel.params.empty() ||
+      kernel.params[0].size < sizeof(SplitK) + 2 * sizeof(float))
     return UINT64_MAX;
-  const auto split = decode::load<SplitK>(launch.params.data());
+  const std::uint64_t scalar_bytes = std::bit_floor((kernel.params[0].size - sizeof(SplitK)) / 2);
+  const auto split = decode::load<SplitK>(&launch.params[2 * scalar_bytes]);
   if (split.batch != 1 || split.elements != std::uint64_t{split.leading[0]} * split.columns)
     return UINT64_MAX;
-  return kPageBytes + sizeof(float) * split.elements * std::uint64_t{split.splits};
+  return kPageBytes + scalar_bytes * split.elements * split.splits;
+}
+
+// What the kernel's PTX shows that it does through a pointer. That has an end only if neighbouring threads
+// take neighbouring bytes, with no loop.
+std::optional<ByteRange> range_by_code(const Launch& launch, std::uint64_t pointer) {
+  if (!launch.has_arguments() || !launch.kernel->uses || !launch.kernel->uses->sampler) return std::nullopt;
+  std::vector<std::uint32_t> offsets;
+  std::ranges::transform(launch.bindings, std::back_inserter(offsets), &Binding::offset);
+  const auto& touches = launch.kernel->uses->sampler->touches(launch.event.shape, launch.params, offsets);
+  std::uint64_t first = pointer, end = 0;
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    if (launch.word_at(offsets[index]) != pointer) continue;
+    if (touches[index].escapes || touches[index].known.empty()) return std::nullopt;
+    for (const collect::Touch& touch : touches[index].known) {
+      if (!touch.range) return std::nullopt;
+      first = std::min(first, touch.range->address);
+      end = std::max(end, touch.range->end());
+    }
+  }
+  return end > first ? std::optional(ByteRange{first, end - first}) : std::nullopt;
 }
 
 bool has_plain_operands(const Gemm& gemm) {
@@ -84,12 +113,20 @@ void Reach::add_whole(const Buffer& buffer, bool is_stored) {
   }
 }
 
-// In XLA's pool, a pointer leads to no more than its operation's largest array.
+// A pool or an arena is much larger than what one pointer uses. In XLA's, that is no more than its
+// operation's largest array.
 void Reach::add_shapeless(const Launch& launch, std::uint64_t pointer, const Buffer& buffer, bool is_stored) {
-  const std::uint64_t most = launch.origin.hlo ? launch.origin.hlo->largest_bytes : 0;
-  if (most == 0 || !buffer.range().overlaps({pointer, 1})) return add_whole(buffer, is_stored);
+  constexpr std::uint64_t kSlack = std::uint64_t{256} << 10;
+  const collect::HloOperation* hlo = launch.origin.hlo.get();
+  const ByteRange whole = buffer.range();
+  const std::optional<ByteRange> span = hlo != nullptr && hlo->largest_bytes > 0
+                                            ? ByteRange{pointer, hlo->largest_bytes}
+                                            : range_by_code(launch, pointer);
+  if (!span || !whole.overlaps({span->address, 1}) || span->size >= whole.size / 2 || whole.size < kSlack)
+    return add_whole(buffer, is_stored);
   add(Lead{.buffer = buffer,
-           .span = {pointer, std::min(most, buffer.range().end() - pointer)},
+           .span = {span->address, std::min(span->size, whole.end() - span->address)},
+           .may_hold_pointers = hlo == nullptr || hlo->is_custom_call,
            .is_stored = is_stored});
 }
 

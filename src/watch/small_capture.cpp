@@ -1,5 +1,6 @@
 // --capture with a selection. Only the selected launches wait, and each becomes a step that brings its own
 // memory: what it can reach, and little else.
+#include "collect/order/uses.h"
 #include "watch/capture.h"
 #include "watch/graph_split.h"
 #include "watch/reach.h"
@@ -156,6 +157,8 @@ class SmallCapture final : public Part {
       const std::uint64_t last_gemm = previous == nullptr ? gemm_by_thread_[launch.event.call.tid]
                                       : previous->gemm    ? previous->gemm->id
                                                           : 0;
+      if (!launch.kernel->uses && launch.has_arguments() && !collect::is_explained(launch))
+        trace_.kernels.read_uses(*launch.kernel);
       reach_->add(launch, launch.gemm && launch.gemm->id != last_gemm);
       append(variables_, capture_->variables_of(*launch.kernel, call.device));
       previous = &launch;
@@ -239,8 +242,13 @@ class SmallCapture final : public Part {
     std::set<std::string> lacking;
     const std::string& label = call.launches.front().kernel->name.label;
     for (const Lead& lead : widened_leads(total_size(runs))) {
-      constexpr std::uint64_t kLikelyPool = std::uint64_t{1} << 30;
-      if (lead.tensor_bytes == 0 && !lead.buffer.is_tensor && lead.span.size > kLikelyPool) {
+      const bool is_pointed_into =
+          std::ranges::any_of(pointers_of(call.launches), [&](std::uint64_t pointer) {
+            return pointer != lead.buffer.address && lead.span.overlaps({pointer, 1});
+          });
+      const std::uint64_t likely_pool = std::uint64_t{1} << (is_pointed_into ? 22 : 30);
+      if (lead.tensor_bytes == 0 && !lead.buffer.is_tensor && lead.span == lead.buffer.range() &&
+          lead.span.size > likely_pool) {
         collect::say_once(
             "whole_pool",
             fmt::format(

@@ -4,6 +4,8 @@ import json
 import textwrap
 
 import pytest
+from edited_kernels import SCALED, compiled
+from edited_kernels import source as scaled_source
 
 from capturing import capture, program, replay
 from harness import errors_in, of_type, torch_on_mock
@@ -416,8 +418,23 @@ def test_a_selection_by_number_has_its_operators_and_no_wrong_layer(pytorch):
 
 
 def test_a_whole_pool_is_named(mock):
-    run = capture(mock, "launch(scale, upload(floats(1), allocate(1100 << 20)), 1)", SCALE)
+    run = capture(mock, "launch(scale, upload(floats(1), allocate(1100 << 20)), 99)", SCALE)
     assert "all of an allocation of 1153 MB" in run.stderr and len(memory_of(mock)) < 70_000
+
+
+def test_ptx_tells_what_a_kernel_uses_of_an_arena(driver):
+    source = f"""
+        scaled = load({SCALED!r}, {compiled(scaled_source(), "sm_75", "ptx")!r})
+        arena = upload(os.urandom(32 << 20))
+        launch(scaled, at(arena, 4096), at(arena, 1 << 24), 1000, floats(3), grid=1000)
+        """
+    run = capture(driver, source, {"count": 1})
+    assert run.messages == [] and size_of(driver) < MB and "match" in replay(driver).stdout
+
+
+def test_an_arena_that_is_taken_whole_is_named(mock):
+    run = capture(mock, "launch(scale, at(allocate(8 << 20), 4096), 99)", SCALE)
+    assert "all of an allocation of 8 MB" in run.stderr
 
 
 def test_a_fusion_in_the_pool_of_jax(mock):

@@ -100,14 +100,15 @@ with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTIO
     check(tracer, torch_script(tracer, OTHER + source), {"kernel": "flash_fwd"}, 4 * 2 * 2 * 8 * 256 * 64)
 
 
-def test_a_fusion_in_the_pool_of_jax(tracer):
-    source = """
+@pytest.mark.parametrize("name", ["tanh", "sort"])
+def test_a_kernel_in_the_pool_of_jax(tracer, name):
+    source = f"""
 import jax, jax.numpy as jnp
 other = jnp.arange(64 << 20, dtype="float32")
-print(float(jax.jit(jnp.tanh)(other[: 1 << 18] / 1e5).sum()))
+print(float(jax.jit(jnp.{name})(-other[: 1 << 18].reshape(512, 512) / 1e5).sum()))
 """
     tracer.env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".25"
-    check(tracer, [workload("jax_mlp.py")[0], "-c", source], {"kernel": "tanh"}, 2 * MB)
+    check(tracer, [workload("jax_mlp.py")[0], "-c", source], {"kernel": name}, 2 * MB)
 
 
 @pytest.mark.parametrize("way", ["values", "capture"])

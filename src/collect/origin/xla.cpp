@@ -142,6 +142,7 @@ std::shared_ptr<const HloOperation> XlaTable::read_operation(wire::Bytes ranges,
                             text_of(module.subject), first_stack);
   }
   if (options_.arguments != ArgumentDetail::kNone) operation->arguments = arguments_of(*line, inputs);
+  operation->is_custom_call = line->opcode == "custom-call";
   operation->largest_bytes = largest_bytes_of(*line, inputs);
   if (is_fusion && inputs.size() == line->operands.size() && has_generated_kernel(*line, called))
     operation->parameters = kernel_parameters(*line, inputs);
