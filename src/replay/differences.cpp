@@ -40,9 +40,10 @@ std::string Difference::text() const {
                   is_result ? "" : ", which the captured launch left alone");
   if (!index && differing == 0) return line + "equal";
   line += fmt::format("{} of {} differ", differing, count);
+  if (is_unwritten) line += ", and still have their old values, as under too small a grid";
   if (max_error)
     line += fmt::format(". Greatest error {:.3g}, relative {:.3g}", *max_error, *max_relative_error);
-  if (index) line += fmt::format(". Worst at [{}]", fmt::join(*index, ", "));
+  if (index) line += fmt::format(". {} at [{}]", max_error ? "Worst" : "One is", fmt::join(*index, ", "));
   return actual ? fmt::format("{}: {}, not {}", line, shortest(*actual), shortest(*expected)) : line;
 }
 
@@ -62,11 +63,19 @@ Differences::Differences(const Footprint& footprint, const Images& actual, const
       const auto elements = [&](std::size_t which) {
         return part.gather(part.is_rest ? rests[which] : *all[which]).bytes;
       };
-      const std::vector<std::byte> got = elements(1), wanted = elements(2);
-      const bool is_result = wanted != elements(0);
+      const std::vector<std::byte> was = elements(0), got = elements(1), wanted = elements(2);
+      const bool is_result = wanted != was;
       if (!is_result && got == wanted) continue;
       push_back(difference_of(part, got, wanted, tolerance));
       back().is_result = is_result;
+      // An element can keep its value by chance, so this is said only if it explains all.
+      const std::size_t size = part.view.type.size();
+      std::uint64_t kept = 0;
+      for (std::size_t at = 0; back().differing > 0 && at < got.size(); at += size)
+        kept += std::memcmp(&got[at], &was[at], size) == 0 && std::memcmp(&got[at], &wanted[at], size) != 0
+                    ? 1
+                    : 0;
+      back().is_unwritten = back().differing > 0 && kept >= back().differing;
     }
   }
 }
@@ -79,8 +88,9 @@ std::string Differences::lack_of_types() const {
     names.push_back(each.name);
   }
   if (names.empty()) return "";
-  return fmt::format("the code gives no element type for {}. Give one as in --dtype {}=float32",
-                     fmt::join(names, ", "), names[0]);
+  return fmt::format(
+      "the code gives no element type for {}. Give one as in --dtype float32, or --dtype {}=float32",
+      fmt::join(names, ", "), names[0]);
 }
 
 }  // namespace kspy::replay

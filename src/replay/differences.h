@@ -12,7 +12,8 @@ struct Difference {
   std::optional<double> max_error, max_relative_error;
   std::optional<std::vector<std::uint64_t>> index;  // Of the worst.
   std::optional<double> actual, expected;
-  bool is_result = false;  // The captured launch changed it.
+  bool is_result = false;     // The captured launch changed it.
+  bool is_unwritten = false;  // What differs is as it was before the launch.
 
   // "y float32[4, 8]: 2 of 32 differ, ..."
   std::string text() const;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "binary/cubin.h"
+
 namespace kspy::replay {
 namespace {
 
@@ -23,6 +25,14 @@ bool is_dense(const View& view) { return view.dense_bytes() == view.span_bytes()
 bool may_hold_pointers(const Part& part) {
   const decode::ElementType& type = part.view.type;
   return !type.is_floating() && (type.size() == 1 || type.size() == kPointerBytes);
+}
+
+// A name with a dollar sign is the compiler's own, as of a string. And the headers of libcu++, Thrust and
+// CuTe give a module dozens of empty objects.
+bool holds_data(const record::Region& variable) {
+  const auto has = [&](std::string_view part) { return binary::has_text(variable.symbol, part); };
+  return !has("$") && !binary::is_string_literal(variable.symbol) &&
+         !(variable.size == 1 && (has("4cuda3std") || has("6thrust") || has("4cute") || has("7cutlass")));
 }
 
 // Calls `visit` with each aligned word of those parts.
@@ -139,9 +149,7 @@ class Footprint::Finder {
       if (region == nullptr) continue;
       const ByteRange range = region->bytes();
       held_.assign(range.address, range.end(), region->symbol.empty() ? range : ByteRange());
-      // A name with a dollar sign is the compiler's own, as of a string.
-      if (!region->symbol.empty() && region->module == launch_.module &&
-          !binary::has_text(region->symbol, "$"))
+      if (!region->symbol.empty() && region->module == launch_.module && holds_data(*region))
         variables[region->symbol] = range;
     }
     for (const auto& [symbol, range] : variables) add_area({range, symbol, symbol});

@@ -199,7 +199,11 @@ class Report {
     } else if (verdict == Verdict::kVaries) {
       ++totals_.varies;
       print_mismatch(step,
-                     {"varies", "varies from run to run, as atomics make a kernel do", {}, {}, tensors});
+                     {"varies",
+                      "varies from run to run, as atomics make a kernel do. --rtol compares it as numbers",
+                      {},
+                      {},
+                      tensors});
     } else if (verdict == Verdict::kIsClose) {
       has_used_tolerance_ = true;
       print_mismatch(step, {"close", "is within the tolerance", {}, {}, tensors});

@@ -100,6 +100,14 @@ def test_a_tma_descriptor_is_rebuilt(mock):
     assert "no results to compare" in run(mock, status=3)
 
 
+def test_a_kernel_that_varies_cannot_be_judged_to_the_bit(mock):
+    capture(mock, text=source("varies"))
+    extract(mock)
+    numpy.save(mock.folder / "bug/expected/arg1.npy", array(mock, "expected/arg1") * numpy.float32(1.0001))
+    assert "also differ from run to run" in run(mock, status=3)
+    run(mock, "--rtol", "1e-3"), run(mock, "--rtol", "1e-5", status=1)
+
+
 def test_a_fault_comes_again(driver):
     capture(driver, "scale(data, out), scale(c_void_p(0x7000_0000_1000), out)")
     assert "launch 1, scaled" in extract(driver).stdout

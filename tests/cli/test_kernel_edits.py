@@ -194,13 +194,16 @@ def test_the_shape_and_the_scalars_can_be_changed(driver):
     assert trials(driver, "--grid", "5", status=1)[0]["tensors"][0]["differing"] == 3
     (tensor,) = trials(driver, "--arg", "3=2.5", "--arg", "arg2=8", status=1)[0]["tensors"]
     assert (tensor["actual"], tensor["expected"]) == (20, 24)
+    assert trials(driver, "--arg", "args+20=2.5", status=1)[0]["tensors"] == [tensor]
+    assert "3 of 8 differ, and still have their old values" in replay(driver, "--grid", "5", status=1).stdout
     assert "the driver refuses launch 0" in refusal(driver, "--block", "2048")
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--arg count=1", "no argument called count. Its scalars are: arg2, arg3"),
+        ("--arg count=1", "no argument called count. Its scalars are: arg2 (int), arg3 (float)"),
+        ("--arg args+21=1", "among all 24 bytes"),
         ("--arg 0=1", "arg0 is not a scalar"),
         ("--arg 2=1.5", "'1.5' does not fit arg2"),
         ("--arg 2=2147483648", "does not fit arg2"),

@@ -174,6 +174,7 @@ def test_a_librarys_kernel(tracer, name):
     results = replay_and_extract(tracer)
     print({name: (each.dtype, each.shape) for name, each in results.items()})
     assert all(numpy.isfinite(each).all() for each in results.values())
+    assert not list(tracer.folder.glob("bug/inputs/*cuda3std*"))
     if name == "gemm":
         a, b = (numpy.load(tracer.folder / f"bug/inputs/{operand}.npy") for operand in "ab")
         numpy.testing.assert_allclose(results["result"], a @ b, rtol=1e-2, atol=1e-2)

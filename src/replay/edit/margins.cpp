@@ -15,11 +15,13 @@ Margins::Margins(const Footprint& footprint, const AddressSpace& space) {
   for (std::size_t index = 0; index < areas.size(); ++index) {
     const ByteRange own = areas[index]->range;
     const std::uint64_t begin = std::max(covered, own.address - std::min(own.address, kBefore));
-    covered = std::min(own.end() + kBehind,
-                       index + 1 < areas.size() ? areas[index + 1]->range.address : UINT64_MAX);
+    const Area* next = index + 1 < areas.size() ? areas[index + 1] : nullptr;
+    covered = std::min(own.end() + kBehind, next != nullptr ? next->range.address : UINT64_MAX);
     for (const ByteRange& range :
          cut_down({{begin, own.address - begin}, {own.end(), covered - own.end()}}, space.mapped)) {
-      if (range.size > 0) margins_.push_back({range, areas[index]});
+      if (range.size == 0) continue;
+      margins_.push_back(range.address < own.address ? Margin{range, nullptr, areas[index]}
+                                                     : Margin{range, areas[index], next});
     }
   }
 
@@ -58,20 +60,20 @@ Images Margins::after(const std::function<void()>& launch) const {
 std::vector<std::string> Margins::overruns(const Images& changed, const Images& captured) const {
   std::vector<std::string> found;
   for (std::size_t index = 0; index < margins_.size(); ++index) {
-    const auto& [range, area] = margins_[index];
-    const bool is_before = range.address < area->range.address;
-    std::uint64_t distance = 0;
+    const auto& [range, below, above] = margins_[index];
+    std::uint64_t first = UINT64_MAX, end = 0;
     for (std::uint64_t at = 0; at < range.size; ++at) {
       if (changed[index][at] == marked_[index][at] || captured[index][at] != marked_[index][at]) continue;
-      const std::uint64_t address = range.address + at;
-      distance =
-          std::max(distance, is_before ? area->range.address - address : address + 1 - area->range.end());
+      first = std::min(first, range.address + at);
+      end = range.address + at + 1;
     }
-    if (distance > 0) {
-      found.push_back(fmt::format("it writes {} {} of the buffer of {}, and the captured kernel does not",
-                                  counted(distance, "byte", "bytes"),
-                                  is_before ? "before the start" : "past the end", area->name));
-    }
+    if (end == 0) continue;
+    const bool is_before =
+        below == nullptr || (above != nullptr && above->range.address - end < first - below->range.end());
+    found.push_back(fmt::format(
+        "it writes {} {} of the buffer of {}, and the captured kernel does not",
+        counted(is_before ? above->range.address - first : end - below->range.end(), "byte", "bytes"),
+        is_before ? "before the start" : "past the end", (is_before ? above : below)->name));
   }
   return found;
 }

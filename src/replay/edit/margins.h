@@ -21,7 +21,7 @@ class Margins {
  private:
   struct Margin {
     ByteRange range;
-    const Area* area;
+    const Area *below, *above;  // The buffers that a write here may be meant for. One can be null.
   };
 
   Images read() const;

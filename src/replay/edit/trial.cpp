@@ -85,6 +85,21 @@ double quantile(std::vector<double> values, double share) {
   return values[static_cast<std::size_t>(std::lround(share * static_cast<double>(values.size() - 1)))];
 }
 
+// Triton compiles a kernel anew for an integer that is no multiple of 16.
+void note_lost_alignment(const Operation& launch, const Operation& edited, const std::vector<Entry>& entries,
+                         std::vector<std::string>& notes) {
+  const std::vector<std::byte> was = params_of(launch), is = params_of(edited);
+  for (const Entry& entry : entries) {
+    const std::optional<decode::Scalar> scalar = entry.scalar();
+    if (!scalar || decode::ElementType{*scalar}.is_floating()) continue;
+    if (static_cast<unsigned>(was[entry.offset]) % 16 == 0 &&
+        static_cast<unsigned>(is[entry.offset]) % 16 != 0)
+      notes.push_back(fmt::format(
+          "Triton may have compiled it for a {} that is a multiple of 16. --with its .py compiles it anew",
+          entry.name));
+  }
+}
+
 // One launch, from the moment at which memory is as it found it.
 class Bench {
  public:
@@ -154,11 +169,13 @@ class Bench {
     return footprint_.read();
   } catch (const DriverError& error) {
     if (!is_fault(error.result)) {
-      throw std::runtime_error(
-          fmt::format("the driver refuses launch {} with a grid of ({}), a block of ({}) and {} bytes of "
-                      "dynamic shared memory: {}",
-                      trial_.seq, fmt::join(*changed.grid, ", "), fmt::join(*changed.block, ", "),
-                      *changed.shared_bytes, error.what()));
+      const int most = machine_.attribute_of(changed, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+      const bool is_too_large = most > 0 && std::cmp_greater(volume_of(*changed.block), most);
+      throw std::runtime_error(fmt::format(
+          "the driver refuses launch {} with a grid of ({}), a block of ({}) and {} bytes of "
+          "dynamic shared memory: {}",
+          trial_.seq, fmt::join(*changed.grid, ", "), fmt::join(*changed.block, ", "), *changed.shared_bytes,
+          is_too_large ? fmt::format("its blocks can have at most {} threads", most) : error.what()));
     }
     trial_.verdict = Trial::kFailed;
     trial_.message = error.result == CUDA_ERROR_LAUNCH_TIMEOUT ? error.what()
@@ -190,11 +207,11 @@ class Bench {
     // A kernel that varies can match once by chance.
     const auto matches_again = [&](int) { return differences_of(roomy, expected).value_or(*found).match(); };
     if (found && !std::ranges::all_of(std::views::iota(0, kReruns), matches_again)) return found;
-    throw std::runtime_error(
-        fmt::format("{} needs more dynamic shared memory than the captured {} bytes: with {} it {}, and with "
-                    "{} it does not. Give it what it needs with --shared",
-                    options_.changes.file, *launch_.shared_bytes, *changed.shared_bytes,
-                    found ? "gives other results" : "faults", most));
+    throw std::runtime_error(fmt::format(
+        "{} needs more dynamic shared memory than the captured {} bytes: with {} it {}, and with "
+        "{} it does not. Give it what it needs with --shared",
+        options_.changes.file.empty() ? "that block" : options_.changes.file, *launch_.shared_bytes,
+        *changed.shared_bytes, found ? "gives other results" : "faults", most));
   }
 
   // A difference is not the change's doing if the captured kernel shows it too.
@@ -399,9 +416,12 @@ int try_changes(const ReplayOptions& options) {
     const Operation edited =
         with_arguments(launch, logged.launches.at(*launch.seq).entries, changes.arguments);
     Variant variant{with_shape(edited, changes)};
+    variant.may_lack_shared = changes.block && !changes.shared_bytes && launch.shared_bytes > 0U;
     if (const std::uint32_t id = *launch.kernel_id; builds.contains(id))
       variant = loaded.try_emplace(id, builds.at(id), changes.file, capture, launch, machine)
                     .first->second.variant_of(edited, changes);
+    if (!changes.file.ends_with(".py") && !logged.kernels.at(*launch.kernel_id).constants.empty())
+      note_lost_alignment(launch, edited, logged.launches.at(*launch.seq).entries, variant.notes);
     Footprint footprint(
         capture, logged, step, launch, [&](const ByteRange& range) { return machine.read(range); },
         options.dtypes);

@@ -13,10 +13,6 @@ std::string hex_of(binary::Bytes bytes) {
   return std::string(text.view());
 }
 
-std::uint64_t volume_of(const record::Dim3& extents) {
-  return std::uint64_t{extents[0]} * extents[1] * extents[2];
-}
-
 template <typename Number>
 std::optional<Number> all_as(std::string_view text, auto... base) {
   Number number{};
@@ -67,19 +63,24 @@ std::optional<std::uint64_t> bits_for(std::string_view text, decode::Scalar scal
   return number <= most ? number : std::nullopt;
 }
 
-const Entry& entry_called(const std::string& name, const std::vector<Entry>& entries) {
+Entry entry_called(const std::string& name, const std::vector<Entry>& entries, std::size_t param_bytes) {
+  const auto offset = name.starts_with("args+") ? all_as<std::uint32_t>(name.substr(5)) : std::nullopt;
+  if (offset && *offset + sizeof(float) <= param_bytes) return {name, "", *offset, sizeof(float)};
   std::vector<const Entry*> found;
   std::vector<std::string> names;
   for (const Entry& entry : entries) {
     if (entry.name == name) return entry;
     if (entry.is_called(name)) found.push_back(&entry);
     constexpr std::size_t kMaxListed = 20;
-    if (!entry.buffer && !entry.type.ends_with('*') && names.size() < kMaxListed) names.push_back(entry.name);
+    if (!entry.buffer && !entry.type.ends_with('*') && names.size() < kMaxListed)
+      names.push_back(entry.type.empty() ? entry.name : fmt::format("{} ({})", entry.name, entry.type));
   }
   if (found.size() == 1) return *found[0];
-  throw std::invalid_argument(fmt::format("--arg: the launch has {} argument called {}. Its scalars are: {}",
-                                          found.empty() ? "no" : "more than one", name,
-                                          names.empty() ? "none" : fmt::to_string(fmt::join(names, ", "))));
+  throw std::invalid_argument(fmt::format(
+      "--arg: the launch has {} argument called {}. Its scalars are: {}. A struct's member needs -G, a "
+      "layout, or its offset among all {} bytes, as in args+24=2.0",
+      found.empty() ? "no" : "more than one", name,
+      names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")), param_bytes));
 }
 
 std::string bytes_of_variable(CUmodule module, const std::string& name, CUdeviceptr* place = nullptr) {
@@ -123,7 +124,7 @@ Operation with_arguments(Operation launch, const std::vector<Entry>& entries,
   std::vector<std::byte> params = params_of(launch);
   for (const std::string& argument : arguments) {
     const std::size_t sign = argument.find('=');
-    const Entry& entry = entry_called(argument.substr(0, sign), entries);
+    const Entry entry = entry_called(argument.substr(0, sign), entries, params.size());
     const std::string text = argument.substr(sign + 1);
     std::optional<decode::Scalar> scalar = entry.is_guess ? std::nullopt : entry.scalar();
     // Where the code gives no type, the value's spelling does.

@@ -6,6 +6,10 @@
 
 namespace kspy::replay {
 
+inline std::uint64_t volume_of(const record::Dim3& extents) {
+  return std::uint64_t{extents[0]} * extents[1] * extents[2];
+}
+
 // The launch with the arguments of --arg. Throws std::invalid_argument.
 Operation with_arguments(Operation launch, const std::vector<Entry>& entries,
                          const std::vector<std::string>& arguments);

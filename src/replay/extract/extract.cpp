@@ -1,5 +1,6 @@
 // `kspy extract`: finds one launch's inputs and results, and writes the reproducer's folder.
 #include "base/files.h"
+#include "base/shell.h"
 #include "base/text.h"
 #include "binary/kernel_query.h"
 #include "binary/mapped_file.h"
@@ -203,7 +204,7 @@ void extract_launch(const CaptureOptions& options, const std::string& output) {
              printable(label_of(capture, launch)), counted(count(&SavedPart::is_input), "input", "inputs"),
              found.fault.empty() ? counted(count(&SavedPart::is_output), "result", "results")
                                  : "its fault, " + printable(found.fault),
-             printable((fs::path(output) / "run.sh").native()));
+             printable(join_words(Words{fs::path(output) / "run.sh"})));
 }
 
 }  // namespace kspy::replay

@@ -194,23 +194,16 @@ class Launch {
   int run(int argc, char** argv) {
     read_options({argv + 1, argv + argc});
     allocate();
-    for (const Buffer& buffer : buffers_) {
-      CHECK(cuMemcpyHtoD(buffer.address, contents_of(buffer, false).data(), buffer.size));
-    }
     for (const Pointer& each : pointers_) set(each.offset, each.buffer->address + each.distance);
-
-    size_t size = params_.size();
-    std::array<void*, 5> extra = {CU_LAUNCH_PARAM_BUFFER_POINTER, params_.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
-                                  &size, CU_LAUNCH_PARAM_END};
-    const auto count = static_cast<unsigned>(attributes_.size());
-    const CUlaunchConfig config{grid[0],  grid[1],      grid[2], block[0],           block[1],
-                                block[2], shared_bytes, nullptr, attributes_.data(), count};
-    CUresult result = cuLaunchKernelEx(&config, function_, nullptr, size > 0 ? extra.data() : nullptr);
-    if (result == CUDA_SUCCESS) result = cuStreamSynchronize(nullptr);
-    if (result == CUDA_SUCCESS) return check();
-    std::printf("the launch failed with %s%s\n", name_of(result).c_str(),
-                name_of(result) == captured_fault ? ", as it did when it was captured" : "");
-    return 1;
+    if (const CUresult result = launch(); result != CUDA_SUCCESS) {
+      std::printf("the launch failed with %s%s\n", name_of(result).c_str(),
+                  name_of(result) == captured_fault ? ", as it did when it was captured" : "");
+      return 1;
+    }
+    const int status = check();
+    if (status != 1 || rtol >= 0 || atol >= 0 || !varies()) return status;
+    std::puts("but they also differ from run to run, as with atomics. Give --rtol or --atol");
+    return 3;
   }
 
  private:
@@ -221,6 +214,39 @@ class Launch {
   };
 
   static constexpr uint64_t kAlignment = 256;
+
+  CUresult launch() {
+    for (const Buffer& buffer : buffers_) {
+      CHECK(cuMemcpyHtoD(buffer.address, contents_of(buffer, false).data(), buffer.size));
+    }
+    size_t size = params_.size();
+    std::array<void*, 5> extra = {CU_LAUNCH_PARAM_BUFFER_POINTER, params_.data(), CU_LAUNCH_PARAM_BUFFER_SIZE,
+                                  &size, CU_LAUNCH_PARAM_END};
+    const auto count = static_cast<unsigned>(attributes_.size());
+    const CUlaunchConfig config{grid[0],  grid[1],      grid[2], block[0],           block[1],
+                                block[2], shared_bytes, nullptr, attributes_.data(), count};
+    const CUresult result = cuLaunchKernelEx(&config, function_, nullptr, size > 0 ? extra.data() : nullptr);
+    return result == CUDA_SUCCESS ? cuStreamSynchronize(nullptr) : result;
+  }
+
+  // Empty for a scratch buffer.
+  std::vector<Bytes> download() const {
+    std::vector<Bytes> all;
+    for (const Buffer& buffer : buffers_) {
+      Bytes& bytes = all.emplace_back(buffer.is_scratch ? 0 : buffer.size);
+      if (bytes.empty()) continue;
+      CHECK(cuMemcpyDtoH(bytes.data(), buffer.address, bytes.size()));
+    }
+    return all;
+  }
+
+  bool varies() {
+    const std::vector<Bytes> first = download();
+    for (int rerun = 0; rerun < 3 && launch() == CUDA_SUCCESS; ++rerun) {
+      if (download() != first) return true;
+    }
+    return false;
+  }
 
   // With no memory behind its end or far around it, so that a bad access cannot land in a neighbour by luck.
   static CUdeviceptr allocate_alone(size_t size) {
@@ -337,11 +363,12 @@ class Launch {
       return 3;
     }
     size_t differing = 0, outputs = 0;
-    for (const Buffer& buffer : buffers_) {
+    std::vector<Bytes> results = download();
+    for (size_t index = 0; index < buffers_.size(); ++index) {
+      const Buffer& buffer = buffers_[index];
       if (buffer.is_scratch) continue;
       const Bytes expected = contents_of(buffer, true);
-      Bytes actual(buffer.size);
-      CHECK(cuMemcpyDtoH(actual.data(), buffer.address, actual.size()));
+      Bytes& actual = results[index];
       for (size_t at = buffer.outputs.size(); at-- > 0; ++outputs)
         differing += compare(buffer.outputs[at], expected, actual);
       if (actual == expected) continue;
