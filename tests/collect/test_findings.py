@@ -83,7 +83,7 @@ def test_a_dump_says_how_much_has_been_checked(mock, option):
     process = mock.start(script("launch_tags(3); wait_for_test()"), options, {"MOCK_MAY_WAIT": "1"})
     await_ready(process)
     mock.kspy("ctl", process.pid, "dump")
-    assert f"--{option} checked 3 of 3 launches" in mock.kspy("check", mock.log, status=3).stdout
+    assert f"3 of 3 launches, with --{option}" in mock.kspy("check", mock.log, status=3).stdout
     proceed(process)
     mock.finish(process, log=mock.log)
 
