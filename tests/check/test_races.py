@@ -205,6 +205,16 @@ PAIRS = {
         "run('add_one', S, data, COUNT // 2, grid=4)",
         "EA",
     ),
+    "one element, on a grid that is too large": (
+        "run('produce', S, data, 301)",
+        "run('produce', S, at(data, 4 * 300), 100)",
+        "E-",
+    ),
+    "the elements of two owners": (
+        "run('fill_own', S, data, other, 0, COUNT)",
+        "run('fill_own', S, data, other, 1, COUNT)",
+        "AA",
+    ),
     "halves by pointer": (
         "run('produce', S, data, COUNT // 2, grid=4)",
         "run('produce', S, at(data, BYTES // 2), COUNT // 2, grid=4)",
@@ -303,6 +313,26 @@ def test_it_says_what_it_could_not_tell(mock):
     assert f"1 because {reason} (launch 1, consume_plainly)" in mock.kspy("check", mock.log).stdout
 
 
+def test_a_doubt_about_a_copy_is_counted_as_the_launchs(mock):
+    body = """
+        run("add_one", first, data, COUNT // 2, grid=4)
+        for _ in range(3):
+            copy("HtoD", data, pinned(), BYTES // 2, on=second)
+    """
+    assert "--check checked 0 of 1 launch." in trace(mock, body, image="streams.cubin").stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_managed", [False, True])
+def test_a_blocking_memset_waits_only_on_managed_memory(tracer, is_managed):
+    body = f"""
+        block = make("cuMemAllocManaged", c_size_t(BYTES), 1) if {is_managed} else data
+        call("cuMemsetD32_v2", block, 0, c_size_t(COUNT))
+        run("consume", second, block, result, COUNT)
+    """
+    assert len(errors_in(trace(tracer, body).records)) == (not is_managed)
+
+
 def test_work_behind_a_wait_for_a_value_is_not_judged(mock):
     run = trace(
         mock,
@@ -324,6 +354,7 @@ RAISE = "run('raise_flag', first, other)"
 BY_FLAG = {
     "a kernel that only waits": [PRODUCE, RAISE, "run('await_flag', second, other)", CONSUME],
     "that is launched first": ["run('await_flag', second, other)", CONSUME, PRODUCE, RAISE],
+    "as libcu++ does": [PRODUCE, RAISE, "run('await_atomic', second, other)", CONSUME],
     "for a variable": [PRODUCE, "run('await_variable', second)", CONSUME],
     "in a graph": [
         PRODUCE,
@@ -336,6 +367,7 @@ BY_FLAG = {
         "third = stream(); run('await_flag', third, other); call('cuStreamSynchronize', third)",
         CONSUME,
     ],
+    "a word for the host": [PRODUCE, "copy('DtoH', pinned(), other, 4, on=first)", CONSUME],
     "a flag for the host": [PRODUCE, "run('raise_flag', first, pinned())", CONSUME],
 }
 
@@ -435,7 +467,7 @@ def test_stream_ordered_allocation(mock, waits, message):
 
 
 @pytest.mark.parametrize("waits", [False, True])
-def test_a_plain_free_of_a_pools_memory_waits_for_nothing(driver, waits):
+def test_a_plain_free_of_a_pools_memory_waits_for_nothing(mock, waits):
     body = f"""
         call("cuMemFree_v2", make("cuMemAllocAsync", c_size_t(BYTES), first))
         block = make("cuMemAllocAsync", c_size_t(BYTES), first)
@@ -443,7 +475,7 @@ def test_a_plain_free_of_a_pools_memory_waits_for_nothing(driver, waits):
         {"call('cuStreamSynchronize', first)" if waits else "pass"}
         call("cuMemFree_v2", block)
     """
-    found = [(each["label"], each["related"][0]["label"]) for each in errors_in(trace(driver, body).records)]
+    found = [(each["label"], each["related"][0]["label"]) for each in errors_in(trace(mock, body).records)]
     assert found == ([] if waits else [("cuMemFree", "produce")])
 
 
@@ -468,6 +500,34 @@ def test_a_race_on_a_graphs_own_memory(tracer, waits):
     run = trace(tracer, body)
     assert [(each["kind"], each["count"]) for each in errors_in(run.records)] == [("race", 2)] * (not waits)
     assert unchecked_in(run) == {}
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_pytorch_may_free_a_pools_memory_early_if_the_next_owner_waits(pytorch, waits):
+    source = f"""
+        import mock_gpu
+        first, second, done = make("cuStreamCreate", 1), make("cuStreamCreate", 1), make("cuEventCreate", 2)
+        def wait(waiting, awaited):
+            call("cuEventRecord", done, awaited), call("cuStreamWaitEvent", waiting, done, 0)
+        on_gpu(torch.ones(1))
+        mock_gpu.on_gpu = lambda tensor: tensor
+        def zero(stream):
+            block = make("cuMemAllocAsync", ctypes.c_size_t(64), first)
+            x = torch.frombuffer((ctypes.c_float * 16).from_address(block.value), dtype=torch.float32)
+            wait(second, first)
+            with launching(stream=stream):
+                x.zero_()
+            call("cuMemFreeAsync", block, first)
+            return block.value
+        address = zero(second)
+        {"wait(first, second)" if waits else "pass"}
+        assert zero(first) == address
+    """
+    run = pytorch.trace(torch_on_mock(textwrap.dedent(source)), {"check": True}, {"MOCK_POOL_REUSES": "1"})
+    found = errors_in(run.records)
+    assert [("given out again" in each["message"], each["seq"]) for each in found] == [(True, 1)] * (
+        not waits
+    )
 
 
 def test_a_launch_on_freed_memory(mock):
@@ -531,6 +591,23 @@ def test_the_end_of_a_range_may_point_to_a_freed_neighbour(mock, image):
     """
     run = trace(mock, TENSORS + body.rstrip(" "), image=image)
     assert [(each["kind"], each["label"]) for each in errors_in(run.records)] == [("stale_pointer", "add")]
+
+
+@pytest.mark.parametrize("image", ["streams.fatbin", "streams.cubin"])
+def test_a_pointer_just_outside_its_array_may_lie_where_a_larger_one_was(mock, image):
+    body = """
+    pool = allocate(4 * BYTES)
+    c10.report_tensor(pool, ctypes.c_long(4 * BYTES), 1)
+    c10.report_tensor(pool, ctypes.c_long(-4 * BYTES), 1)
+    array = tensor(at(pool, BYTES))
+    run("add_one", first, at(array, BYTES), -COUNT)
+    run("add_one", first, at(array, -4), 1)
+    run("add_one", first, at(array, 2 * BYTES), 0)
+    """
+    run = trace(mock, TENSORS + body.rstrip(" "), image=image)
+    assert [(each["kind"], each["seq"], each.get("count")) for each in errors_in(run.records)] == [
+        ("stale_pointer", 2, None)
+    ]
 
 
 def test_another_processs_memory_where_a_freed_buffer_was(mock):

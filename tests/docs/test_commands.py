@@ -103,8 +103,9 @@ def race(page):
     provide(page, "train.py", "programs/race.py")
     page.run("both.jsonl", "error: race")
     page.run("log.jsonl")
-    page.run("kspy check", status=1)
+    page.run("kspy check", "error: race: consume reads", as_shown=False, status=1)
     page.run("bounds.jsonl", "--check-bounds checked")
+    page.run("kspy check", "^No findings$", as_shown=False)
 
 
 def slow_step(page):
@@ -116,7 +117,7 @@ def slow_step(page):
     page.shell("grep -ac aten::addmm run.pftrace")
     provide(page, "train.py", "programs/idle.py")
     page.run("--check")
-    page.run("kspy check")
+    page.run("kspy check", "advice: host_busy", as_shown=False)
 
 
 def diff(page):

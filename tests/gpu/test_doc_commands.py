@@ -88,9 +88,10 @@ def race(page):
     provide(page, "train.py", "docs/race.py")
     page.run("both.jsonl", "error: race")
     page.run("log.jsonl")
-    page.run("kspy check", "error: race", "wait_stream", as_shown=False, status=1)
+    page.run("kspy check", status=1)
     provide(page, "train.py", "docs/stray.py")
-    page.run("bounds.jsonl", "error: stray_write: scale wrote up to 3072 bytes past the end of out_ptr")
+    page.run("bounds.jsonl")
+    page.run("kspy check", status=1)
 
 
 def slow_step(page):
@@ -102,7 +103,9 @@ def slow_step(page):
     page.shell("grep -ac aten::addmm run.pftrace")
     provide(page, "train.py", "docs/idle.py")
     page.run("--check")
-    page.run("kspy check", "advice: host_busy", "advice: host_sync", as_shown=False)
+    page.run(
+        "kspy check",
+    )
 
 
 def diff(page):

@@ -1,4 +1,6 @@
 // Kernels for the tests of --check. It has to work out from their code which memory they touch.
+#include <cuda/atomic>
+
 __device__ int thread_index() { return static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x); }
 
 __global__ void produce(float* out, int count) {
@@ -76,6 +78,8 @@ __global__ void await_flag(int* flag) {
   }
 }
 
+__global__ void await_atomic(int* flag) { cuda::atomic_ref<int, cuda::thread_scope_device>(*flag).wait(0); }
+
 __device__ volatile int is_ready;
 
 __global__ void await_variable() {
@@ -99,4 +103,8 @@ __global__ void add_up(const float* begin, const float* end, float* sum) {
 
 __global__ void add(const float* left, const float* right, float* out, int count) {
   if (thread_index() < count) out[thread_index()] = left[thread_index()] + right[thread_index()];
+}
+
+__global__ void fill_own(float* out, const int* owners, int owner, int count) {
+  if (thread_index() < count && owners[thread_index()] == owner) out[thread_index()] = 1;
 }

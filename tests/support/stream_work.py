@@ -28,9 +28,11 @@ SYMBOLS = {
     "read_left_twice": "_Z15read_left_twicePKfPf",
     "consume_on_flag": "_Z15consume_on_flagPVKiPKfPf",
     "await_flag": "_Z10await_flagPi",
+    "await_atomic": "_Z12await_atomicPi",
     "await_variable": "_Z14await_variablev",
     "raise_flag": "_Z10raise_flagPVi",
     "update_by_swap": "_Z14update_by_swapPi",
+    "fill_own": "_Z8fill_ownPfPKiii",
     "add_up": "_Z6add_upPKfS0_Pf",
     "add": "_Z3addPKfS0_Pfi",
 }

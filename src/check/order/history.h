@@ -18,6 +18,8 @@ struct Actor {
   std::uint32_t branch = 0, place = 0;
   bool is_from_pageable = false, is_on_default_stream = false, is_on_host = false;
   bool is_obscured = false;  // Anything may precede it.
+  bool is_pytorchs = false;
+  mutable bool counts_as_checked = false;
 };
 
 struct PastUse {

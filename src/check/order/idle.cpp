@@ -57,25 +57,30 @@ std::string wait_text(const Line& line) {
   return line.op.empty() ? what : fmt::format("{} ({})", line.op, what);
 }
 
-std::string_view idle_remedy(const Line& line) {
+std::string_view idle_remedy(const Line& line, const Loss& loss) {
   const bool is_python = is_python_line(line.site.caller);
   switch (line.cause) {
     case Cause::kBusy:
-      if (line.site.caller == line.until.caller)
+      if (line.site.caller == line.until.caller &&
+          loss.us < kRefillUs * static_cast<std::int64_t>(loss.visits))
         return "The host launches more slowly than the GPU runs. Use a CUDA graph, torch.compile or larger "
                "batches";
-      return is_python ? "Do that work while the GPU runs: in a DataLoader's workers, or before the wait"
-                       : "Do that work while the GPU runs: on another thread, or before the wait";
+      return is_python
+                 ? "Do that work while the GPU runs: in a worker, as a DataLoader does, or before the wait"
+                 : "Do that work while the GPU runs: on another thread, or before the wait";
     case Cause::kFromPageable:
       return is_python ? "Use pin_memory() and non_blocking=True, or make the tensor on the GPU"
                        : "Copy from cudaMallocHost's memory, with cudaMemcpyAsync";
     case Cause::kToHost:
       if (binary::is_among(line.op, {"aten::nonzero", "aten::nonzero_numpy", "aten::where", "aten::index",
-                                     "aten::index_put_", "aten::masked_select", "aten::_unique2"}))
+                                     "aten::index_put_", "aten::_index_put_impl_", "aten::masked_select",
+                                     "aten::_unique2"}))
         return "The host needs the size of the result. Compute with the mask instead, so that the shapes are "
                "fixed";
       return "Keep the value on the GPU, and read it less often, or a step later";
-    case Cause::kFree: return "Keep the memory for the next time, or use cudaMallocAsync";
+    case Cause::kFree:
+      return is_python ? "Keep the memory for the next time, and leave out calls such as empty_cache()"
+                       : "Keep the memory for the next time, or use cudaMallocAsync";
     default:
       return "Leave it out unless the host needs a result here. An event can order two streams without the "
              "host";
@@ -246,7 +251,7 @@ class IdleCheck final : public Check {
     const std::uint64_t visits = line.cause == Cause::kBusy ? loss.visits : line.by_host.visits;
     finding.count = visits > 1 ? visits : 0;
     finding.lost_ns = static_cast<std::uint64_t>(loss.us) * 1000;
-    finding.remedy = idle_remedy(line);
+    finding.remedy = idle_remedy(line, loss);
     const std::string time =
         fmt::format("{} ({:.1f}% of the run)", duration_text(finding.lost_ns), 100 * share_of(loss));
     if (line.cause != Cause::kBusy) {

@@ -113,9 +113,11 @@ class LateLoadCheck final : public Check {
         loads.size() == 1 ? first.launch.label + " was" : fmt::format("{} kernels were", loads.size()),
         is_again ? " again" : "", duration_text(finding.lost_ns),
         loads.size() == 1 ? "its first launch" : "their first launches");
-    finding.remedy = is_python_line(first.launch.caller)
+    finding.remedy = first.launch.label.starts_with("triton_")
                          ? "Warm up with every shape, or pad to a few. TORCH_LOGS=recompiles says why "
                            "torch.compile compiles again"
+                     : is_python_line(first.launch.caller)
+                         ? "Warm up with every shape, dtype and constexpr, or pad to a few shapes"
                          : "Launch it once during warm-up, or set CUDA_MODULE_LOADING=EAGER";
     return finding;
   }

@@ -44,8 +44,11 @@ bool allocates(const PastUse& use) { return use.actor->named.label == record::Wo
 bool frees(const PastUse& use) { return use.actor->named.label.starts_with("cuMemFree"); }
 
 // Only PyTorch's own allocator reports its blocks, but an operator's tensor has a shape under any.
-bool is_pytorchs(const PastUse& use) {
-  return is_python_line(use.actor->named.caller) && (use.is_tensor || use.name.ends_with(']'));
+bool is_pytorchs(const record::Work& work) {
+  const auto is_tensor = [](const record::Use& use) {
+    return (use.buffer && use.buffer->kind == record::Buffer::kTensor) || use.name.ends_with(']');
+  };
+  return !work.op.empty() || (is_python_line(work.caller) && std::ranges::any_of(work.uses, is_tensor));
 }
 
 Clash clash_of(const PastUse& earlier, const PastUse& later) {
@@ -54,7 +57,7 @@ Clash clash_of(const PastUse& earlier, const PastUse& later) {
   // The driver gives memory out again only behind its free. PyTorch allows a free at any time, under every
   // allocator, and it is the next owner that must wait.
   if (allocates(later) || (is_given_again && (allocates(earlier) || frees(earlier))) ||
-      (frees(later) && (is_given_again || is_pytorchs(earlier))))
+      (frees(later) && (is_given_again || earlier.actor->is_pytorchs)))
     return Clash::kNone;
   const auto [weaker, stronger] = std::minmax(earlier.access, later.access);
   if (stronger == Access::kRead || (weaker == Access::kAtomic && stronger == Access::kAtomic))
@@ -106,7 +109,8 @@ std::string stream_of(const Actor& actor) {
 std::string line_of(const Actor& actor) {
   const std::string& caller = actor.replayed_by ? actor.replayed_by->caller : actor.named.caller;
   if (place_of(caller, "") == caller) return caller;
-  return actor.replayed_by ? "the graph's launch" : actor.named.label;
+  if (actor.replayed_by) return "the graph's launch";
+  return actor.named.seq ? fmt::format("launch {}", *actor.named.seq) : "the " + actor.named.label;
 }
 
 // The report of one pair of uses.
@@ -172,7 +176,7 @@ class RaceReport {
       return fmt::format("Before {}, wait for {}: synchronize it, or an event that is recorded after {}",
                          line_of(second), first_stream(), line_of(first));
     }
-    if (!is_pytorchs(earlier_) && !is_pytorchs(later_)) {
+    if (!first.is_pytorchs && !second.is_pytorchs) {
       const auto argument = [](const Actor& actor) {
         return actor.is_on_default_stream ? "0" : stream_of(actor);
       };
@@ -202,7 +206,7 @@ class RaceCheck final : public Check {
 
   void take(const record::Record& record) override {
     if (const auto* work = record.as<record::Work>()) {
-      count(*work, take_work(*work));
+      take_work(*work);
     } else if (const auto* sync = record.as<record::Sync>()) {
       ordering_.follow(*sync);
     }
@@ -216,17 +220,16 @@ class RaceCheck final : public Check {
     std::shared_ptr<const PastUse> earlier, later;
   };
 
-  // Returns why it could not be checked in full, if so.
-  std::string_view take_work(const record::Work& work) {
+  void take_work(const record::Work& work) {
     const std::optional<Moment> moment = ordering_.submit(work);
-    if (!moment && !work.is_on_host) return "its stream is not known";
+    if (!moment && !work.is_on_host) return count_unchecked(name_work(work), "its stream is not known");
     // The host's work is over before any later work begins, as one of no moment is.
     const auto actor = std::make_shared<const Actor>(Actor{
         name_work(work), work.replayed_by, moment.value_or(Moment()), work.serial, work.branch, work.place,
         work.transfer == record::Work::kFromPageable && work.api.find("Async") == std::string_view::npos &&
             !work.graph,
         work.stream_kind == record::Ordered::kLegacy, !moment,
-        moment && ordering_.is_obscured(moment->stream)});
+        moment && ordering_.is_obscured(moment->stream), is_pytorchs(work)});
     const History::IsOrdered is_ordered = [&](const Actor& earlier) {
       // A pool's memory can be freed before its allocation has run.
       if (actor->is_on_host) return earlier.named.label == record::Work::kAllocation;
@@ -247,7 +250,7 @@ class RaceCheck final : public Check {
     std::string_view unchecked = work.skipped;
     for (const record::Use& use : work.uses) {
       if (use.buffer && use.buffer->freed) {
-        if (use.extent == record::Use::kMaybe)
+        if (std::ranges::none_of(work.uses, is_stale))
           unchecked = "kspy cannot tell if it uses a pointer to freed memory";
         continue;
       }
@@ -256,10 +259,20 @@ class RaceCheck final : public Check {
     }
     if (worst.clash >= Clash::kLikely) report(worst);
     if (ordering_.take_overflow())
-      return "over 256 streams had unfinished work, so kspy forgot the earlier work";
+      unchecked = "over 256 streams had unfinished work, so kspy forgot the earlier work";
     if (history_.take_overflow())
-      return "memory had too many unordered uses, so kspy forgot the earlier ones";
-    return worst.clash != Clash::kNone && worst.clash < Clash::kRace ? why_undecided(worst.clash) : unchecked;
+      unchecked = "memory had too many unordered uses, so kspy forgot the earlier ones";
+    const bool is_undecided = worst.clash != Clash::kNone && worst.clash < Clash::kRace;
+    if (is_undecided && !work.seq && worst.earlier->actor->named.seq) {
+      // A copy is no launch, so the doubt is the launch's that it may race with.
+      if (!std::exchange(worst.earlier->actor->counts_as_checked, false)) return;
+      --coverage_.checked;
+      return count_unchecked(worst.earlier->actor->named, why_undecided(worst.clash));
+    }
+    if (is_undecided || !unchecked.empty())
+      return count_unchecked(actor->named, is_undecided ? why_undecided(worst.clash) : unchecked);
+    actor->counts_as_checked = true;
+    coverage_.checked += work.seq ? 1 : 0;
   }
 
   void report(const Pair& pair) {
@@ -278,10 +291,8 @@ class RaceCheck final : public Check {
     if (pair.clash != Clash::kLikely) ordering_.assume_wait(second.named.stream, first.moment.stream);
   }
 
-  void count(const record::Work& work, std::string_view why_unchecked) {
+  void count_unchecked(const record::Named& work, std::string_view why_unchecked) {
     constexpr std::size_t kMaxReasons = 32;
-    // A copy is no launch, but its doubts count.
-    if (why_unchecked.empty()) return void(coverage_.checked += work.seq ? 1 : 0);
     std::vector<record::Unchecked>& rows = coverage_.unchecked;
     if (const auto row = std::ranges::find(rows, why_unchecked, &record::Unchecked::reason);
         row != rows.end()) {

@@ -25,6 +25,10 @@ inline record::Related related_site(const record::Site& site, std::string role) 
   return {{.caller = site.caller, .stack_id = site.stack_id}, std::move(role)};
 }
 
+inline bool is_stale(const record::Use& use) {
+  return use.buffer && use.buffer->freed && use.extent != record::Use::kMaybe;
+}
+
 inline bool is_python_line(std::string_view caller) {
   return caller.find(".py:") != std::string_view::npos || caller.starts_with('<');
 }
@@ -42,7 +46,8 @@ class Benchmarks {
   void take(const record::Record& record) {
     constexpr std::size_t kMaxStacks = 100'000;
     const auto is_benchmark = [](const record::Frame& frame) {
-      return frame.function.starts_with("do_bench") || frame.function.ends_with("benchmark_gpu");
+      return frame.function.starts_with("do_bench") || frame.function.ends_with("benchmark_gpu") ||
+             frame.function.starts_with("xla::gpu::GpuProfiler::");
     };
     const auto* stack = record.as<record::Stack>();
     if (stack != nullptr && stacks_.size() < kMaxStacks && std::ranges::any_of(stack->frames, is_benchmark))

@@ -7,10 +7,6 @@ namespace {
 
 constexpr std::string_view kStaleKind = "stale_pointer";
 
-bool is_stale(const record::Use& use) {
-  return use.buffer && use.buffer->freed && use.extent != record::Use::kMaybe;
-}
-
 std::string_view stale_remedy(const record::Work& work) {
   if (!work.graph)
     return "Free it only after its last use, and keep no raw pointer for longer than its owner";

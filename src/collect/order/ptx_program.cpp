@@ -39,7 +39,7 @@ std::pair<std::uint32_t, std::uint32_t> access_size(const PtxInstruction& instru
 // An access that is meant for other threads while the kernel runs.
 bool is_strong(const PtxInstruction& instruction) {
   const auto is_strong = [](std::string_view modifier) {
-    return is_among(modifier, {".volatile", ".acquire", ".release", ".relaxed", ".cv", ".cg", ".wt"});
+    return is_among(modifier, {".volatile", ".acquire", ".release", ".relaxed", ".cv", ".wt"});
   };
   return is_among(instruction.opcode, {"atom", "red"}) ||
          std::ranges::any_of(instruction.modifiers, is_strong);

@@ -135,7 +135,7 @@ void OrderRecorder::write_call(const Record& given, const wire::WaitEvent& call,
   fill(record, call.call, stack);
   record.api = call.function.text();
   if constexpr (std::is_same_v<Record, Work>) record.label = record.is_on_host ? record.api : record.label;
-  if (record.wait_ns) record.op = call.op.text();
+  record.op = call.op.text();
   trace_.log.add_order(trace_.log.author().sign(record, trace_.clock.exact_unix_us(call.call.ticks)),
                        trace_.writes_order());
 }
@@ -172,11 +172,10 @@ void OrderRecorder::on_launch(const Launch& launch) {
   if (launch.is_graph_capture()) return void(launch.kernel->has_run = true);
   devices_.insert(launch.event.call.device);
   const std::shared_ptr<OperatorCall> call = launch.origin.tensors ? launch.origin.tensors->call : nullptr;
-  const std::vector<Binding> freed = freed_words_of(launch, trace_.buffers);
-  if (freed.empty()) return post(call, &OrderRecorder::write_launch, launch);
+  std::optional<std::vector<Binding>> bindings = better_bindings_of(launch, trace_.buffers);
+  if (!bindings) return post(call, &OrderRecorder::write_launch, launch);
   Launch suspect = launch;
-  suspect.bindings.insert(suspect.bindings.end(), freed.begin(), freed.end());
-  std::ranges::sort(suspect.bindings, {}, &Binding::offset);
+  suspect.bindings = std::move(*bindings);
   post(call, &OrderRecorder::write_launch, suspect);
 }
 
@@ -211,7 +210,14 @@ void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call&
   if (is_staged) work.transfer = Work::kFromPageable;
   if ((is_blocking && is_copy && (is_to_host || is_from_host)) || is_staged || is_to_pageable)
     work.wait_ns = nanoseconds_between(wait.call.ticks, call.ticks);
+  // The host can spin on one word of pinned memory. Under PyTorch, kspy would see it do so.
+  work.signals = is_to_host && transfer.destination_buffer && wait.op.text().empty() &&
+                 transfer.range_of(transfer.destination).size <= sizeof(std::uint64_t);
   std::vector<BoundUse> uses = uses_of(transfer).known;
+  for (BoundUse& use : uses) {
+    const std::optional<SeenTensor> seen = trace_.tensors.tensor_at(use.address(), use.bound);
+    if (seen && seen->range == ByteRange{use.address(), use.size}) use.name = name_of(*seen);
+  }
   // The operator's launches have claimed all of its tensors for their own stream.
   if (const OperatorCall* op = trace_.tensors.open_call(call.tid);
       op != nullptr && op->stream.value_or(call.stream) != call.stream) {

@@ -141,8 +141,8 @@ class ThreadRun {
     }
   }
 
-  // Such a loop loads one word again and again, and what it loads can end it. A compare-and-swap that expects
-  // an unknown value only updates its word.
+  // Such a loop loads what others store meanwhile, and ends when the data says so. A compare-and-swap that
+  // expects an unknown value only updates its word.
   void note_if_polling(std::size_t first, std::size_t last) {
     const std::span loop = std::span(steps_).subspan(first, last + 1 - std::min(first, last));
     const auto is_unsure_exit = [&](const PtxStep& step) {
@@ -150,13 +150,8 @@ class ThreadRun {
              !registers_[step.guard].is_known();
     };
     if (std::ranges::none_of(loop, is_unsure_exit)) return;
-    std::set<std::uint32_t> changed;
-    for (const PtxStep& step : loop) {
-      if (step.op < PtxStep::kAccess) changed.insert(step.result);
-    }
     for (const PtxStep& load : loop) {
-      if (!load.may_poll || !registers_[load.sources[2]].is_known() || changed.contains(load.sources[0]))
-        continue;
+      if (!load.may_poll || !registers_[load.sources[2]].is_known()) continue;
       const std::int16_t pointer = registers_[load.sources[0]].pointer;
       touches_[pointer >= 0 ? static_cast<std::size_t>(pointer) : pointers_.size()].is_polled = true;
     }
@@ -276,17 +271,26 @@ std::uint64_t volume_of(const std::array<std::uint32_t, 3>& size) {
 }
 
 // Blocks, and threads within them: those where a bounds check or a mask would show.
-std::set<std::pair<std::uint64_t, std::uint64_t>> threads_to_sample(const wire::Shape& shape) {
+std::set<std::pair<std::uint64_t, std::uint64_t>> threads_to_sample(const wire::Shape& shape,
+                                                                    wire::Bytes params) {
   const std::uint64_t last_block = volume_of(shape.grid) - 1, last_thread = volume_of(shape.block) - 1;
-  return {{0, 0},
-          {0, std::min<std::uint64_t>(1, last_thread)},
-          {0, shape.block[0] - 1},
-          {0, last_thread},
-          {std::min<std::uint64_t>(1, last_block), 0},
-          {shape.grid[0] - 1, last_thread},
-          {last_block / 2, (last_thread + 1) / 2},
-          {last_block, 0},
-          {last_block, last_thread}};
+  std::set<std::pair<std::uint64_t, std::uint64_t>> threads = {{0, 0},
+                                                               {0, std::min<std::uint64_t>(1, last_thread)},
+                                                               {0, shape.block[0] - 1},
+                                                               {0, last_thread},
+                                                               {std::min<std::uint64_t>(1, last_block), 0},
+                                                               {shape.grid[0] - 1, last_thread},
+                                                               {last_block / 2, (last_thread + 1) / 2},
+                                                               {last_block, 0},
+                                                               {last_block, last_thread}};
+  // A word of the arguments may be a count, and then that thread is the last to pass the check.
+  constexpr std::size_t kMostThreads = 12;
+  while (const auto count =
+             threads.size() < kMostThreads ? wire::take<std::uint32_t>(params) : std::nullopt) {
+    if (*count > 1 && (*count - 1) / (last_thread + 1) <= last_block)
+      threads.emplace((*count - 1) / (last_thread + 1), (*count - 1) % (last_thread + 1));
+  }
+  return threads;
 }
 
 class AccessSummary {
@@ -378,8 +382,13 @@ const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wir
   if (blocks == 0 || block_size == 0) return touches;
 
   ThreadRun run(program_, params, pointers, touches);
+  std::vector<std::byte> without_pointers(params.begin(), params.end());
+  for (const std::uint32_t offset : pointers) {
+    if (offset + sizeof(std::uint64_t) <= params.size())
+      std::memset(&without_pointers[offset], 0, sizeof(std::uint64_t));
+  }
   std::vector<ThreadResult> threads;
-  for (const auto& [block, thread] : threads_to_sample(shape))
+  for (const auto& [block, thread] : threads_to_sample(shape, without_pointers))
     threads.push_back(run.run(shape, block, thread));
   constexpr std::array kAccesses = {record::Use::kRead, record::Use::kWrite, record::Use::kAtomic};
   for (std::size_t pointer = 0; pointer < pointers.size(); ++pointer) {

@@ -110,10 +110,11 @@ class LaunchUses {
           has_shape ? Footprint::of(tensor.address(), operand.type->size(), tensor.shape, tensor.strides)
                     : Footprint{tensor.address(), 1};
       if (footprint.size == 0) continue;
-      uses_.known.push_back(
-          use_in(*operand.buffer, std::move(footprint), is_result ? Use::kWrite : Use::kRead,
-                 is_whole_ ? Use::kAll : Use::kMaybe,
-                 tensor_text(tensor.name, tensor.dtype, has_shape ? &tensor.shape : nullptr)));
+      // A name that ends with its shape is a tensor's of PyTorch.
+      const std::string name = tensor_text(tensor.name, tensor.dtype, has_shape ? &tensor.shape : nullptr);
+      uses_.known.push_back(use_in(*operand.buffer, std::move(footprint),
+                                   is_result ? Use::kWrite : Use::kRead, is_whole_ ? Use::kAll : Use::kMaybe,
+                                   call_ == nullptr && has_shape ? name + " matrix" : name));
     }
   }
 
@@ -304,18 +305,21 @@ class LaunchUses {
       threads *= std::uint64_t{shape.grid[axis]} * shape.block[axis];
     const std::vector<std::uint64_t> numbers = numbers_up_to(elements);
     bool has_offset = std::ranges::any_of(numbers, [&](std::uint64_t number) { return number < elements; });
+    bool has_list = false;
+    std::size_t integers = 0;
     launch_.for_each_leaf([&](const decode::Field& field) {
+      integers += field.is_integer() ? 1 : 0;
       if (field.is_pointer()) {
-        // It may list the elements to use.
+        // It may list the elements to use, or their owners.
         const std::optional<decode::NumericType> listed = field.pointee.element_in(launch_.arguments());
-        has_offset = has_offset || (&field != &given.field &&
-                                    !(listed && decode::ElementType{listed->element}.is_floating()));
+        has_list |= &field != &given.field && !(listed && decode::ElementType{listed->element}.is_floating());
       } else {
         has_offset = has_offset || field.kind == decode::Field::Kind::kOpaque || field.numeric.is_vector;
       }
     });
-    return element &&
-           (!has_offset || (threads >= elements && (numbers.empty() || has_count(numbers, elements))));
+    return element && !(has_list && integers > 1) &&
+           (!(has_offset || has_list) ||
+            (threads >= elements && (numbers.empty() || has_count(numbers, elements))));
   }
 
   // A library cuts its workspace into pieces, and may pass one that it does not need and that is not there.
@@ -345,6 +349,8 @@ class LaunchUses {
   void add_by_signature(const Given& given) {
     if (given.field.size != decode::kAddressSize || is_just_behind_another(given) || may_be_end(given))
       return add(given, {given.pointer, 1}, given.access, Use::kMaybe);
+    // Whether it follows the pointer is not known.
+    if (given.binding.buffer.is_freed) return add(given, given.reach, {}, Use::kSome);
     const std::string_view access =
         given.access.empty() && is_only_output(given.field) ? Use::kWrite : given.access;
     if (!starts_at_pointer(given)) return add(given, given.reach, access, Use::kSome);
@@ -364,9 +370,9 @@ class LaunchUses {
 
 bool is_explained(const Launch& launch) { return launch.gemm || launch.origin.hlo || is_aten(launch); }
 
-std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffers) {
-  std::vector<Binding> found;
-  if (is_explained(launch) || !launch.kernel->uses || !launch.has_arguments()) return found;
+std::optional<std::vector<Binding>> better_bindings_of(const Launch& launch, const BufferMap& buffers) {
+  if (is_explained(launch) || !launch.kernel->uses || !launch.has_arguments()) return std::nullopt;
+  std::vector<Binding> all = launch.bindings;
   constexpr std::uint32_t kWord = decode::kAddressSize;
   launch.for_each_leaf([&](const decode::Field& field) {
     for (std::uint32_t offset = (field.offset + kWord - 1) / kWord * kWord;
@@ -374,10 +380,25 @@ std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffe
       const Buffer* buffer = buffers.find(launch.word_at(offset));
       if (buffer != nullptr && buffer->is_freed &&
           std::ranges::count(launch.bindings, offset, &Binding::offset) == 0)
-        found.push_back({offset, *buffer});
+        all.push_back({offset, *buffer});
     }
   });
-  return found;
+  bool has_changed = all.size() > launch.bindings.size();
+  const bool goes_backwards = launch.kernel->name.mangled.find("reverse_iterator") != std::string::npos;
+  for (auto& [offset, buffer] : all) {
+    const std::uint64_t pointer = launch.word_at(offset);
+    if (pointer == buffer.address ? !goes_backwards : !buffer.is_freed) continue;
+    // It lies just outside a live array: behind it to go backwards, or before it to count from 1.
+    for (const std::uint64_t address : {pointer - 1, pointer + kWord}) {
+      const Buffer* meant = buffers.find(address);
+      if (meant == nullptr || meant->is_freed || meant->range().overlaps({pointer, 1})) continue;
+      buffer = *meant;
+      has_changed = true;
+      break;
+    }
+  }
+  std::ranges::sort(all, {}, &Binding::offset);
+  return has_changed ? std::optional(std::move(all)) : std::nullopt;
 }
 
 Uses uses_of(const Launch& launch, std::uint64_t lane) { return LaunchUses(launch, lane).find(); }
@@ -397,11 +418,14 @@ Uses uses_of(const BoundTransfer& transfer) {
   return uses;
 }
 
+std::string name_of(const SeenTensor& seen) {
+  return tensor_text(seen.tensor.name, seen.tensor.dtype, &seen.tensor.shape.value());
+}
+
 std::optional<BoundUse> pinned_use_of(const SeenTensor& tensor, const BufferMap& buffers) {
   const Buffer* buffer = buffers.find(tensor.range.address);
   if (buffer == nullptr || !buffer->is_host() || buffer->is_freed) return std::nullopt;
-  return use_in(*buffer, footprint_of(tensor), use_access(tensor.access), Use::kAll,
-                tensor_text("", tensor.tensor.dtype, &tensor.tensor.shape.value()));
+  return use_in(*buffer, footprint_of(tensor), use_access(tensor.access), Use::kAll, name_of(tensor));
 }
 
 BoundUse write_of(const Buffer& buffer) {

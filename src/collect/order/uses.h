@@ -27,9 +27,9 @@ struct Uses {
 // One of ATen's operators or a GEMM says what the launch uses, so its code need not be read.
 bool is_explained(const Launch& launch);
 
-// The words that point to freed memory, and have no binding since they may be no pointers. Only of a kernel
-// whose code can tell that.
-std::vector<Binding> freed_words_of(const Launch& launch, const BufferMap& buffers);
+// Adds the words that point to freed memory, and have no binding since they may be no pointers. Gives a
+// pointer that lies just outside a live buffer to that one. Nothing if the launch's own bindings serve.
+std::optional<std::vector<Binding>> better_bindings_of(const Launch& launch, const BufferMap& buffers);
 
 // `lane` is its stream, or its branch of a graph. Call this once for each launch, in order, when its operator
 // has returned.
@@ -37,6 +37,7 @@ Uses uses_of(const Launch& launch, std::uint64_t lane);
 Uses uses_of(const BoundTransfer& transfer);
 // By an operator that runs on the host. Nothing unless the tensor is in pinned memory.
 std::optional<BoundUse> pinned_use_of(const SeenTensor& tensor, const BufferMap& buffers);
+std::string name_of(const SeenTensor& seen);
 // All of it, as for a free.
 BoundUse write_of(const Buffer& buffer);
 

@@ -104,17 +104,20 @@ Owner owner_of_native(const Frame& frame, const binary::KernelName& kernel) {
   const bool is_framework =
       starts_with_any(library, {"libcuda.", "libcudart.", "libcublas", "libcudnn", "libcufft", "libcurand",
                                 "libcusolver", "libcusparse", "libnccl", "libtorch", "libc10"});
+  // A template's name follows the type that it returns.
+  const std::string_view head = std::string_view(function).substr(0, function.find_first_of("<("));
+  const std::string_view name = head.substr(head.rfind(' ') + 1);
   // A static runtime, and the host function of the kernel's own name that nvcc writes, with its helpers.
   const bool is_glue =
       has_any(function, {"__device_stub_", "cudaLaunch", "cudaGraphLaunch"}) ||
-      starts_with_any(function, {"__cudart", "libcudart_static_", "_start", "cudaDevice", "cudaEvent",
-                                 "cudaFree", "cudaMalloc", "cudaMem", "cudaStream"}) ||
+      starts_with_any(name, {"__cudart", "libcudart_static_", "_start", "cudaDevice", "cudaEvent", "cudaFree",
+                             "cudaMalloc", "cudaMem", "cudaStream"}) ||
       (!function.empty() && (function == kernel.demangled || function == kernel.name));
   if (is_system || is_framework || is_glue) return Owner::kFramework;
   const bool is_installed =
       has_any(frame.path, {"/site-packages/", "/dist-packages/"}) || frame.path.starts_with("/usr/lib") ||
       has_any(frame.file, {"/include/c++/", "/include/cccl/", "/include/cub/", "/include/thrust/"}) ||
-      starts_with_any(function, {"cub::", "thrust::", "std::"});
+      starts_with_any(name, {"cub::", "thrust::", "cuda::", "std::"}) || head == "decltype ";
   return is_installed || function.empty() ? Owner::kPackage : Owner::kUser;
 }
 

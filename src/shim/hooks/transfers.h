@@ -184,6 +184,16 @@ inline CUresult record_transfers(const Real& real, CUstream stream, std::size_t 
   return result;
 }
 
+// A blocking call on managed memory waits for its stream, even a memset or a copy within the GPU.
+[[gnu::noinline]] inline void report_if_managed(const Real& real, DescribeTransfer describe) {
+  const wire::RingWriter* ring = this_thread.in_driver ? nullptr : active_ring();
+  if (ring == nullptr || !ring->collector().records_order) return;
+  const KeepErrno keep_errno;
+  const std::optional<wire::Transfer> transfer = describe(0);
+  if (transfer && (is_managed(transfer->destination.address) || is_managed(transfer->source.address)))
+    report_order(real.symbol, OrderCall::kStreamIdle, explicit_stream(nullptr, real.null_means));
+}
+
 // The hook on a call that takes the arguments of `Describe`, and then a stream if it is asynchronous.
 template <auto Describe, typename... Stream>
 struct TransferHook;
@@ -191,7 +201,10 @@ struct TransferHook;
 template <typename Result, typename... Arguments, Result (*Describe)(Arguments...), typename... Stream>
 struct TransferHook<Describe, Stream...> {
   static CUresult call(Real real, Arguments... arguments, Stream... stream) {
-    return trace_transfers(real, CUstream{stream...}, 1, [&](std::size_t) { return Describe(arguments...); });
+    const auto describe = [&](std::size_t) { return Describe(arguments...); };
+    const CUresult result = trace_transfers(real, CUstream{stream...}, 1, describe);
+    if (sizeof...(Stream) == 0 && result == CUDA_SUCCESS) report_if_managed(real, describe);
+    return result;
   }
 };
 

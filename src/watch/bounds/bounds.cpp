@@ -130,10 +130,15 @@ class BoundsCheck final : public Part {
 
   std::shared_ptr<const Guards> guards_of(const Launch& launch, const WatchedCall& call) {
     constexpr std::size_t kMostGraphs = 256;
+    has_cupy_ |= launch.kernel->name.name.starts_with("cupy_");
     const auto plan = [&] {
       const std::uint64_t budget =
           std::clamp(kGuardBytesOfGraph / call.launches.size(), kLeastGuardBytes, kMostGuardBytes);
-      return std::make_shared<const Guards>(plan_guards(launch, trace_.buffers, budget));
+      Guards guards = plan_guards(launch, trace_.buffers, budget);
+      if (has_cupy_ &&
+          std::ranges::any_of(guards.anchors, [](const Anchor& each) { return !each.buffer.is_tensor; }))
+        guards.why_partial = "kspy sees no arrays in CuPy's pool";
+      return std::make_shared<const Guards>(std::move(guards));
     };
     if (call.graph == nullptr) return plan();
     if (graph_guards_.size() > kMostGraphs) graph_guards_.clear();
@@ -263,6 +268,7 @@ class BoundsCheck final : public Part {
   std::unordered_map<std::uint64_t, SharedWork> unreturned_;  // By seq.
   std::deque<Suspect> suspects_;
   std::size_t unjudged_ = 0;
+  bool has_cupy_ = false;
   std::int64_t blind_until_us_ = 0;  // Work that kspy cannot see may run until then.
   std::unordered_map<std::uint32_t, GraphGuards> graph_guards_;
 };

@@ -1,6 +1,7 @@
 // The mock's device memory is the host's.
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -16,6 +17,8 @@ Result allocate(void** address, std::size_t size, void* wanted = nullptr) {
   *address = mmap(wanted, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return 0;
 }
+
+std::atomic<void*> pooled;  // The next stream-ordered allocation gets it, whatever its size.
 
 // A tracer may wait and copy only if the user has asked for that, and never during a capture.
 void require_permission(const char* name, Stream* stream) {
@@ -34,7 +37,10 @@ void mock_set_stream_state(Result state) { stream_state = state; }
 
 Result cuMemAlloc_v2(void** address, std::size_t size) { return allocate(address, size); }
 Result cuMemAllocManaged(void** address, std::size_t size) { return allocate(address, size); }
-Result cuMemAllocAsync(void** address, std::size_t size) { return allocate(address, size); }
+Result cuMemAllocAsync(void** address, std::size_t size) {
+  *address = pooled.exchange(nullptr);
+  return *address != nullptr ? 0 : allocate(address, size);
+}
 Result cuMemAllocHost_v2(void** address, std::size_t size) {
   allocate(address, size);
   latest_host_memory = *address;
@@ -78,7 +84,10 @@ Result cuMemUnmap() { return 0; }
 Result cuMemHostRegister_v2() { return 0; }
 Result cuMemHostUnregister() { return 0; }
 Result cuMemFree_v2() { return stream_state != 0 ? stream_state : synchronize(nullptr); }
-Result cuMemFreeAsync() { return 0; }
+Result cuMemFreeAsync(void* address) {
+  if (std::getenv("MOCK_POOL_REUSES") != nullptr) pooled = address;
+  return 0;
+}
 Result cuMemFreeHost() { return 0; }
 
 Result cuMemcpyDtoHAsync_v2(void* destination, const void* source, std::size_t size, Stream* stream) {
