@@ -223,13 +223,20 @@ class RaceCheck final : public Check {
   void take_work(const record::Work& work) {
     const std::optional<Moment> moment = ordering_.submit(work);
     if (!moment && !work.is_on_host) return count_unchecked(name_work(work), "its stream is not known");
+    const bool may_return_early = work.transfer == record::Work::kFromPageable && !work.graph &&
+                                  work.api.find("Async") == std::string_view::npos;
     // The host's work is over before any later work begins, as one of no moment is.
-    const auto actor = std::make_shared<const Actor>(Actor{
-        name_work(work), work.replayed_by, moment.value_or(Moment()), work.serial, work.branch, work.place,
-        work.transfer == record::Work::kFromPageable && work.api.find("Async") == std::string_view::npos &&
-            !work.graph,
-        work.stream_kind == record::Ordered::kLegacy, !moment,
-        moment && ordering_.is_obscured(moment->stream), is_pytorchs(work)});
+    const auto actor = std::make_shared<const Actor>(
+        Actor{name_work(work), work.replayed_by, moment.value_or(Moment()), work.serial, work.branch,
+              work.place, may_return_early, work.stream_kind == record::Ordered::kLegacy, !moment,
+              moment && ordering_.is_obscured(moment->stream), is_pytorchs(work)});
+    const Pair worst = add_uses(work, actor);
+    if (worst.clash >= Clash::kLikely) report(worst);
+    count(work, *actor, worst);
+  }
+
+  // Returns their worst clash with an earlier use.
+  Pair add_uses(const record::Work& work, const std::shared_ptr<const Actor>& actor) {
     const History::IsOrdered is_ordered = [&](const Actor& earlier) {
       // A pool's memory can be freed before its allocation has run.
       if (actor->is_on_host) return earlier.named.label == record::Work::kAllocation;
@@ -247,31 +254,33 @@ class RaceCheck final : public Check {
           (clash == worst.clash && worst.earlier && earlier->actor->serial > worst.earlier->actor->serial))
         worst = {clash, earlier, later};
     };
-    std::string_view unchecked = work.skipped;
     for (const record::Use& use : work.uses) {
-      if (use.buffer && use.buffer->freed) {
-        if (std::ranges::none_of(work.uses, is_stale))
-          unchecked = "kspy cannot tell if it uses a pointer to freed memory";
-        continue;
-      }
+      if (is_freed(use)) continue;
       later = std::make_shared<const PastUse>(past_use_of(use, actor));
       history_.add(later, is_ordered, judge);
     }
-    if (worst.clash >= Clash::kLikely) report(worst);
+    return worst;
+  }
+
+  void count(const record::Work& work, const Actor& actor, const Pair& worst) {
+    std::string_view unchecked = work.skipped;
+    if (std::ranges::any_of(work.uses, is_freed) && std::ranges::none_of(work.uses, is_stale))
+      unchecked = "kspy cannot tell if it uses a pointer to freed memory";
     if (ordering_.take_overflow())
       unchecked = "over 256 streams had unfinished work, so kspy forgot the earlier work";
     if (history_.take_overflow())
       unchecked = "memory had too many unordered uses, so kspy forgot the earlier ones";
-    const bool is_undecided = worst.clash != Clash::kNone && worst.clash < Clash::kRace;
-    if (is_undecided && !work.seq && worst.earlier->actor->named.seq) {
+    if (worst.clash != Clash::kNone && worst.clash < Clash::kRace) {
+      unchecked = why_undecided(worst.clash);
       // A copy is no launch, so the doubt is the launch's that it may race with.
-      if (!std::exchange(worst.earlier->actor->counts_as_checked, false)) return;
-      --coverage_.checked;
-      return count_unchecked(worst.earlier->actor->named, why_undecided(worst.clash));
+      if (const Actor& earlier = *worst.earlier->actor; !work.seq && earlier.named.seq) {
+        if (!std::exchange(earlier.counts_as_checked, false)) return;
+        --coverage_.checked;
+        return count_unchecked(earlier.named, unchecked);
+      }
     }
-    if (is_undecided || !unchecked.empty())
-      return count_unchecked(actor->named, is_undecided ? why_undecided(worst.clash) : unchecked);
-    actor->counts_as_checked = true;
+    if (!unchecked.empty()) return count_unchecked(actor.named, unchecked);
+    actor.counts_as_checked = true;
     coverage_.checked += work.seq ? 1 : 0;
   }
 

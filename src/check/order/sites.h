@@ -25,9 +25,8 @@ inline record::Related related_site(const record::Site& site, std::string role) 
   return {{.caller = site.caller, .stack_id = site.stack_id}, std::move(role)};
 }
 
-inline bool is_stale(const record::Use& use) {
-  return use.buffer && use.buffer->freed && use.extent != record::Use::kMaybe;
-}
+inline bool is_freed(const record::Use& use) { return use.buffer && use.buffer->freed; }
+inline bool is_stale(const record::Use& use) { return is_freed(use) && use.extent != record::Use::kMaybe; }
 
 inline bool is_python_line(std::string_view caller) {
   return caller.find(".py:") != std::string_view::npos || caller.starts_with('<');

@@ -45,6 +45,10 @@ bool is_strong(const PtxInstruction& instruction) {
          std::ranges::any_of(instruction.modifiers, is_strong);
 }
 
+bool may_poll(const PtxInstruction& instruction) {
+  return is_among(instruction.opcode, {"ld", "atom"}) && is_strong(instruction);
+}
+
 std::uint8_t relation_of(std::string_view modifier) {
   using Step = PtxStep;
   if (modifier == ".eq") return Step::kEqual;
@@ -168,6 +172,11 @@ class PtxCompiler {
     return is_number ? source_of(size) : named("");
   }
 
+  std::uint32_t expected_by(const PtxInstruction& instruction) {
+    return instruction.has(".cas") && instruction.operands.size() > 2 ? source_of(instruction.operands[2])
+                                                                      : 0;
+  }
+
   void add_memory_instruction(const PtxInstruction& instruction) {
     const std::vector<PtxOperand>& operands = instruction.operands;
     const std::uint32_t size = access_size(instruction).first;
@@ -198,9 +207,8 @@ class PtxCompiler {
               .access = use == kLoadedFrom ? PtxStep::kRead
                         : use == kStoredTo ? PtxStep::kWrite
                                            : PtxStep::kAtomic,
-              .may_poll = is_among(instruction.opcode, {"ld", "atom"}) && is_strong(instruction),
-              .sources = {named(operand.names[0]), size_of_access(instruction),
-                          instruction.has(".cas") && operands.size() > 2 ? source_of(operands[2]) : 0},
+              .may_poll = may_poll(instruction),
+              .sources = {named(operand.names[0]), size_of_access(instruction), expected_by(instruction)},
               .offset = operand.number.value_or(0)});
       }
     }

@@ -190,6 +190,19 @@ void OrderRecorder::post_sync(const wire::WaitEvent& call, std::string_view acti
 }
 
 // The waits are those of "API synchronization behavior", in CUDA's reference.
+std::vector<BoundUse> OrderRecorder::uses_of_copy(const BoundTransfer& transfer,
+                                                  const wire::Call& call) const {
+  std::vector<BoundUse> uses = uses_of(transfer).known;
+  const OperatorCall* op = trace_.tensors.open_call(call.tid);
+  for (BoundUse& use : uses) {
+    const std::optional<SeenTensor> seen = trace_.tensors.tensor_at(use.address(), use.bound);
+    if (seen && seen->range == ByteRange{use.address(), use.size}) use.name = name_of(*seen);
+    // The operator's launches have claimed all of its tensors for their own stream.
+    if (op != nullptr && op->stream.value_or(call.stream) != call.stream) use.extent = record::Use::kMaybe;
+  }
+  return uses;
+}
+
 void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call& call) {
   const auto open = waits_.find(call.tid);
   if (open == waits_.end()) return;
@@ -213,17 +226,7 @@ void OrderRecorder::on_transfer(const BoundTransfer& transfer, const wire::Call&
   // The host can spin on one word of pinned memory. Under PyTorch, kspy would see it do so.
   work.signals = is_to_host && transfer.destination_buffer && wait.op.text().empty() &&
                  transfer.range_of(transfer.destination).size <= sizeof(std::uint64_t);
-  std::vector<BoundUse> uses = uses_of(transfer).known;
-  for (BoundUse& use : uses) {
-    const std::optional<SeenTensor> seen = trace_.tensors.tensor_at(use.address(), use.bound);
-    if (seen && seen->range == ByteRange{use.address(), use.size}) use.name = name_of(*seen);
-  }
-  // The operator's launches have claimed all of its tensors for their own stream.
-  if (const OperatorCall* op = trace_.tensors.open_call(call.tid);
-      op != nullptr && op->stream.value_or(call.stream) != call.stream) {
-    for (BoundUse& use : uses) use.extent = record::Use::kMaybe;
-  }
-  add_uses(work, std::move(uses));
+  add_uses(work, uses_of_copy(transfer, call));
   if (is_blocking && (may_be_between_gpus || is_staged))
     post_sync(is_staged ? wait : for_all_streams(wait), Sync::kSynchronize);
   post(nullptr, &OrderRecorder::write_call<Work>, work, wait, trace_.origins.stack_of(call.tid, wait.stack));

@@ -64,6 +64,7 @@ class OrderRecorder {
   void read_code(const Launch& launch);
   void note_first_stream(const Launch& launch);
   void note_early_copy(const wire::WaitEvent& copy);
+  std::vector<BoundUse> uses_of_copy(const BoundTransfer& transfer, const wire::Call& call) const;
   void on_wait_end(const wire::WaitEndEvent& event);
   void post_host_work(const wire::WaitEvent& call, std::vector<BoundUse> uses);
   void on_host_operator(const wire::OrderEvent& event, wire::Bytes tensors);

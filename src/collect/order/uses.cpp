@@ -317,9 +317,9 @@ class LaunchUses {
         has_offset = has_offset || field.kind == decode::Field::Kind::kOpaque || field.numeric.is_vector;
       }
     });
-    return element && !(has_list && integers > 1) &&
-           (!(has_offset || has_list) ||
-            (threads >= elements && (numbers.empty() || has_count(numbers, elements))));
+    if (!element || (has_list && integers > 1)) return false;
+    return (!has_offset && !has_list) ||
+           (threads >= elements && (numbers.empty() || has_count(numbers, elements)));
   }
 
   // A library cuts its workspace into pieces, and may pass one that it does not need and that is not there.
