@@ -8,7 +8,7 @@ import pytest
 from edited_kernels import START, source
 
 from doc_pages import DOCS, commands
-from doc_reader import Reader, Rehearsal, by_page, pattern_of
+from doc_reader import Reader, Rehearsal, by_page
 from harness import LIBRARY, NVCC, PREFIX, TESTS, python_modules
 
 MODEL = (TESTS / "docs/programs/model.py").read_text()
@@ -64,7 +64,7 @@ def tutorial(page):
     page.run("--by caller", r"^ +5 +[\d.]+us .* train\.py:\d+$", as_shown=False)
     page.run("print log", DIVIDE + r".* in step 4 at train\.py", as_shown=False)
     page.run("--check-finite")
-    page.run("kspy check", "error: nan", "^Not checked: ", status=1)
+    page.run("kspy check", "error: nan", "^Not checked: ", as_shown=False, status=1)
     page.run("--kill", fill={"softmax": "divide"}, status=None)
     page.query("one.jsonl", "length", "1")
     page.run("--last")
@@ -74,7 +74,9 @@ def tutorial(page):
 def crash(page):
     provide(page, "train.py", "programs/fault.py")
     page.run("--locate")
-    page.run("kspy check", status=1)
+    blamed = r"^  launch 1, step, .*\n +step<<<1, 1>>>\(buf\d+, 2\)  // at train\.py:6$"
+    returned = r"^  returned the error\n +cuCtxSynchronize\n.*train\.py:7$"
+    page.run("kspy check", "^error: fault: .*ILLEGAL_ADDRESS", blamed, returned, as_shown=False, status=1)
     page.write("train.py", "import os\nfrom steps import *\nsteps(1, 2, 3)\nos.kill(os.getpid(), 9)")
     page.run("--last", status=-9)
     page.run("print", r"step<<<1, 1>>>\(.*, 3\)  // at train\.py:3$")
@@ -83,11 +85,12 @@ def crash(page):
 def hang(page):
     provide(page, "app", "programs/hang.py")
     start = page.take("--locate")[0].replace("./app", "python app")
-    (where, shown), (dump, _) = page.take("where"), page.take("dump")
+    where, dump = page.take("where")[0], page.take("dump")[0]
     stands_still = f"until {where} | grep -E 'in launch 1 for [1-9][0-9.]*s,'; do sleep 0.1; done"
     session = f"{start} & {stands_still}; {where}; {dump}; kill PID; wait"
-    page.shell(session.replace("PID", "$!"), *map(pattern_of, shown))
-    page.run("check hang", "error: hang", "launch 1, step", status=1)
+    running = r"is in launch 1 for .*, with 1 behind it: step<<<1, 1>>>\(buf\d+, 2\)  // at app:6$"
+    page.shell(session.replace("PID", "$!"), running, "waits in cuCtxSynchronize at app:7")
+    page.run("check hang", "error: hang", "launch 1, step", as_shown=False, status=1)
     page.shell("mkdir logs && mv hang.jsonl logs")
     page.run("check logs", "error: hang", status=1)
 
@@ -95,7 +98,9 @@ def hang(page):
 def nan(page):
     provide(page, "train.py", "programs/nan.py")
     page.run("--check-finite")
-    page.run("kspy check", status=1)
+    made = "^error: nan: divide made 2 NaNs from inputs with none$"
+    details = [r"// at train\.py:7$", "input buf1 .*: from 0 to 1$", "spread to 1 more launch"]
+    page.run("kspy check", made, *details, as_shown=False, status=1)
     page.run(".clean_inputs", '"wrote_nonfinite": 2')
 
 

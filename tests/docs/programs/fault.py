@@ -1,4 +1,4 @@
-"""The program of docs/crash.md: the second of three launches writes to a bad address."""
+"""Stands in for the program of docs/crash.md: the second of three launches writes to a bad address."""
 
 from steps import order, steps, sync
 

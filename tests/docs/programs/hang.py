@@ -1,4 +1,4 @@
-"""The program of docs/hang.md: the second of three launches never ends."""
+"""Stands in for the program of docs/hang.md: the second of three launches never ends."""
 
 from steps import order, steps, sync
 

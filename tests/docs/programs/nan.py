@@ -1,4 +1,4 @@
-"""The program of docs/nan.md: one launch divides 0 by 0, and the next passes the NaNs on."""
+"""For docs/nan.md: one launch divides 0 by 0, and the next passes the NaNs on."""
 
 from cuda_driver import DIVIDE, floats, launch_divide, load, make, upload
 
