@@ -102,7 +102,7 @@ def test_with_times_it_ranks_by_the_gpus_idle_time(tracer):
     assert advice[0]["lost_ns"] == 4 * (10_010 - 100) * 1000
     assert advice[0]["related"][0]["caller"] == "train.py:9"
     assert sorted(summary(advice[2:])) == [("host_sync", "11", 6), ("host_sync", "13", 6)]
-    assert all(each["lost_ns"] < 1_000_000 for each in advice[2:])
+    assert all("lost_ns" not in each and "too briefly to measure" in each["message"] for each in advice[2:])
 
 
 def test_a_slow_loader_after_a_wait_needs_no_times(tracer):

@@ -723,6 +723,26 @@ def test_the_host_uses_a_pinned_tensor_during_its_copy(pytorch, direction, then,
     assert all("on the host, and nothing orders that after copy" in each["message"] for each in found)
 
 
+def test_a_host_operator_has_no_tensors_from_the_rings_last_lap(pytorch):
+    source = """
+        from cuda_driver import allocate
+        def pin():
+            pointer = make("cuMemAllocHost_v2", ctypes.c_size_t(64))
+            memory = (ctypes.c_float * 16).from_address(pointer.value)
+            return pointer, torch.frombuffer(memory, dtype=torch.float32)
+        (pointer, busy), (_, free) = pin(), pin()
+        on_gpu(torch.ones(1))
+        for index in range(1500):
+            torch.cat([busy] * (100 + index % 97))
+        call("cuMemcpyDtoHAsync_v2", pointer, allocate(64), ctypes.c_size_t(64), make("cuStreamCreate", 1))
+        for view in [free[0], free, free.view(4, 4), free.view(2, 2, 4), free.view(2, 2, 2, 2)] * 400:
+            view.zero_()
+    """
+    command = torch_on_mock(textwrap.dedent(source))
+    run = pytorch.trace(command, {"check": True, "last": 10}, {"MOCK_PROGRAM_COPIES": "1"})
+    assert findings_in(run.records) == []
+
+
 def test_the_default_stream_is_named(pytorch):
     source = """
         x = torch.ones(8)

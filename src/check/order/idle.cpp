@@ -39,6 +39,8 @@ struct Line {
   std::string api, op;
   Loss by_host, by_gpu;
   Loss in_all;  // Whether or not the GPU was idle.
+  // The wait has left the GPU with no work, even if the two clocks differ by too much to show that.
+  bool has_drained = false;
 };
 
 record::Site site_of(const record::Ordered& call) { return {std::string(call.caller), call.stack_id}; }
@@ -165,8 +167,7 @@ class IdleCheck final : public Check {
     latest_wait_ =
         line_for([&] { return Line{cause, site_of(call), {}, std::string(call.api), std::string(call.op)}; });
     if (latest_wait_ != nullptr) latest_wait_->by_host.add(0, launches_);
-    // It has left the GPU with no work, even if the two clocks differ by too much to show that.
-    if (latest_wait_ != nullptr && ordering_.is_idle()) ++latest_wait_->by_gpu.us;
+    if (latest_wait_ != nullptr) latest_wait_->has_drained |= ordering_.is_idle();
     add_span(latest_wait_, call.return_us(), true);
     run_us_ += elapsed_us(until_us_, call.return_us());
     until_us_ = std::max(until_us_, call.return_us());
@@ -237,8 +238,9 @@ class IdleCheck final : public Check {
     if (is_start_up(line)) return false;
     if (loss.us >= kLongUs && share_of(loss) >= 0.1 && (is_timed() || line.cause == Cause::kBusy))
       return true;
-    return line.cause == Cause::kBusy ? loss.visits >= kLeastVisits && share_of(loss) >= 0.02
-                                      : line.by_host.visits >= kLeastVisits && (loss.us > 0 || !is_timed());
+    return line.cause == Cause::kBusy
+               ? loss.visits >= kLeastVisits && share_of(loss) >= 0.02
+               : line.by_host.visits >= kLeastVisits && (loss.us > 0 || line.has_drained || !is_timed());
   }
 
   record::Finding advice_on(const Line& line) const {
@@ -254,7 +256,10 @@ class IdleCheck final : public Check {
     finding.remedy = idle_remedy(line, loss);
     const std::string time =
         fmt::format("{} ({:.1f}% of the run)", duration_text(finding.lost_ns), 100 * share_of(loss));
-    if (line.cause != Cause::kBusy) {
+    if (line.cause != Cause::kBusy && is_timed() && loss.us == 0) {
+      finding.message = fmt::format(
+          "the GPU ran out of work, too briefly to measure, while the host waited in {}", wait_text(line));
+    } else if (line.cause != Cause::kBusy) {
       finding.message = is_timed()
                             ? fmt::format("the GPU ran no kernel for {} because the host waited in {}", time,
                                           wait_text(line))

@@ -269,7 +269,8 @@ void OrderRecorder::on_host_operator(const wire::OrderEvent& event, wire::Bytes 
     }
   };
   add(wire::take_part(tensors, event.handle * sizeof(std::int64_t)), record::Argument::kWrite);
-  add(tensors, record::Argument::kRead);
+  const std::size_t read_words = wire::take<std::size_t>(tensors).value_or(0);
+  add(wire::take_part(tensors, read_words * sizeof(std::int64_t)), record::Argument::kRead);
   post_host_work({.call = event.call, .stack = event.stack, .function = event.function}, std::move(uses));
 }
 

@@ -56,7 +56,8 @@ inline void report_host_use(wire::RingWriter& ring, Words call, std::string_view
   }
   const wire::OrderEvent event{describe_host_call(ring, std::nullopt), written.size(), send_stack(ring, true),
                                outermost_aten_operator(), OrderCall::kHostUse};
-  ring.send(wire::EventKind::kOrder, event, written, read);
+  // A slot is padded with stale bytes, so the others come with their count.
+  ring.send(wire::EventKind::kOrder, event, written, std::array{read.size()}, read);
 }
 
 }  // namespace kspy::shim
