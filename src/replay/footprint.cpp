@@ -31,8 +31,9 @@ bool may_hold_pointers(const Part& part) {
 // CuTe give a module dozens of empty objects.
 bool holds_data(const record::Region& variable) {
   const auto has = [&](std::string_view part) { return binary::has_text(variable.symbol, part); };
-  return !has("$") && !binary::is_string_literal(variable.symbol) &&
-         !(variable.size == 1 && (has("4cuda3std") || has("6thrust") || has("4cute") || has("7cutlass")));
+  const bool is_empty =
+      variable.size == 1 && (has("4cuda3std") || has("6thrust") || has("4cute") || has("7cutlass"));
+  return !has("$") && !binary::is_string_literal(variable.symbol) && !is_empty;
 }
 
 // Calls `visit` with each aligned word of those parts.
