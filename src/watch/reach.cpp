@@ -54,12 +54,13 @@ std::uint64_t bytes_left_for(const Launch& launch) {
 }
 
 // What the kernel's PTX shows that it does through a pointer. That has an end only if neighbouring threads
-// take neighbouring bytes, with no loop.
+// take neighbouring bytes, with no loop and no special case.
 std::optional<ByteRange> range_by_code(const Launch& launch, std::uint64_t pointer) {
   if (!launch.has_arguments() || !launch.kernel->uses || !launch.kernel->uses->sampler) return std::nullopt;
   std::vector<std::uint32_t> offsets;
   std::ranges::transform(launch.bindings, std::back_inserter(offsets), &Binding::offset);
   const auto& touches = launch.kernel->uses->sampler->touches(launch.event.shape, launch.params, offsets);
+  if (touches.back().is_partial) return std::nullopt;
   std::uint64_t first = pointer, end = 0;
   for (std::size_t index = 0; index < offsets.size(); ++index) {
     if (launch.word_at(offsets[index]) != pointer) continue;

@@ -218,7 +218,9 @@ class Watcher final : public collect::Observer {
     const Action action = begin(call);
     const bool is_scanned = options_.scans() && has_selected(call.launches) &&
                             !call.launches.front().is_graph_capture() && has_log();
-    has_met_kernel_ |= action != Action::kNeverAsk && action != Action::kNeverAskHere;
+    has_met_kernel_ |= std::ranges::any_of(call.launches, [this](const Launch& launch) {
+      return launch.kernel->is_selected && trace_.filter.is_in_place(launch);
+    });
     call.device.conclude(action, {.scan_job = is_scanned ? plan_scans(call) : wire::kNoScanJob,
                                   .unwatched_until = unwatched_until(call),
                                   .observed_launches = observed_launches()});
@@ -232,7 +234,9 @@ class Watcher final : public collect::Observer {
     if (!options_.has_small_capture() || call.launches.empty()) return 0;
     // The other options go on describing launches that are not selected.
     if (trace_.filter.is_over() && options_.checks().empty() && !options_.memory) return wire::kForGood;
-    const std::uint64_t launches = std::min<std::uint64_t>(trace_.filter.launches_until_next(), UINT32_MAX);
+    std::uint64_t launches = std::min<std::uint64_t>(trace_.filter.launches_until_next(), UINT32_MAX);
+    // Some launch must ask in time to end the rest.
+    if (observed_launches() == 0) launches -= wire::kLaunchesOfStep;
     return call.event.position + (1 + launches) * wire::kCellBytes;
   }
 
@@ -242,8 +246,11 @@ class Watcher final : public collect::Observer {
   std::uint32_t observed_launches() const {
     constexpr std::uint64_t kNear = 16;
     const std::uint64_t distance = trace_.filter.launches_until_next();
-    if (!options_.may_rest || (has_met_kernel_ && distance < kNear)) return wire::kAllLaunches;
-    return distance > wire::kLaunchesOfStep ? 0 : wire::kLaunchesOfStep;
+    // The kernels that a filter leaves out count towards --seq, and never ask.
+    const bool may_jump = (options_.gemm_only || !options_.kernels.empty() || !options_.excluded.empty()) &&
+                          trace_.filter.next_seq() < options_.seq.first;
+    if (!options_.may_rest || (has_met_kernel_ && (distance < kNear || may_jump))) return wire::kAllLaunches;
+    return distance > wire::kLaunchesOfStep && !may_jump ? 0 : wire::kLaunchesOfStep;
   }
 
   // Spares later launches the question, where that is sure to have the same answer.

@@ -402,6 +402,17 @@ def test_a_new_operator_or_one_of_the_programs_own_is_observed(pytorch, call):
     assert launch["args"][0]["tensor"]["shape"] == [4, 8]
 
 
+def test_a_rare_kernel_that_is_selected_by_number_has_its_operator(pytorch):
+    source = """
+        library_ = torch.library.Library("aten", "IMPL")
+        library_.impl("neg_", lambda x: (scale_(x, 32), x)[1], "CPU")
+        for _ in range(3):
+            x.neg_(), pass_time(3000)
+        """
+    (launch,) = capture_views(pytorch, RESTING + textwrap.dedent(source), SCALE | {"seq": "5500:"}).launches
+    assert launch["op"] == "aten::neg_"
+
+
 def test_a_selection_by_number_has_its_operators_and_no_wrong_layer(pytorch):
     source = """
         with launching():
@@ -430,6 +441,16 @@ def test_ptx_tells_what_a_kernel_uses_of_an_arena(driver):
         """
     run = capture(driver, source, {"count": 1})
     assert run.messages == [] and size_of(driver) < MB and "match" in replay(driver).stdout
+
+
+def test_one_threads_special_case_keeps_all_of_an_arena(mock):
+    code = scaled_source().replace("* factor;", "* factor; if (at == 37) out[100000] = in[200000];")
+    source = f"""
+        scaled = load({SCALED!r}, {compiled(code, "sm_75", "ptx")!r})
+        arena = allocate(32 << 20)
+        launch(scaled, at(arena, 4096), at(arena, 1 << 24), 1000, floats(3), grid=1000)
+        """
+    assert "all of an allocation of 33 MB" in capture(mock, source, {"count": 1}).stderr
 
 
 def test_an_arena_that_is_taken_whole_is_named(mock):

@@ -76,6 +76,7 @@ struct ThreadResult {
   std::uint64_t block = 0;
   std::vector<std::array<ThreadAccesses, PtxStep::kAccessCount>> by_pointer;
   bool has_loop = false;
+  std::vector<const PtxStep*> made = {};  // Its accesses.
 };
 
 // Follows both ways of a branch that is not known, in one pass. While another way is open, an assignment may
@@ -199,6 +200,7 @@ class ThreadRun {
   }
 
   void access(const PtxStep& step, const PtxValue& address, bool is_certain) {
+    result_.made.push_back(&step);
     const PtxValue& size = registers_[step.sources[1]];
     const std::int16_t pointer =
         address.is_in_params && size.is_known() ? PtxValue::kNoPointer : pointer_in(address);
@@ -390,6 +392,10 @@ const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wir
   std::vector<ThreadResult> threads;
   for (const auto& [block, thread] : threads_to_sample(shape, without_pointers))
     threads.push_back(run.run(shape, block, thread));
+  std::set<const PtxStep*> made;
+  for (const ThreadResult& thread : threads) made.insert(thread.made.begin(), thread.made.end());
+  touches.back().is_partial =
+      std::cmp_less(made.size(), std::ranges::count(program_.steps, PtxStep::kAccess, &PtxStep::op));
   constexpr std::array kAccesses = {record::Use::kRead, record::Use::kWrite, record::Use::kAtomic};
   for (std::size_t pointer = 0; pointer < pointers.size(); ++pointer) {
     for (std::size_t access = 0; access < kAccesses.size(); ++access)

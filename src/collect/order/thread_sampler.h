@@ -23,6 +23,7 @@ struct Touches {
   std::vector<Touch> known;  // Empty if none of those threads has used the pointer.
   bool escapes = false;      // It goes where it cannot be followed, as into a call.
   bool is_polled = false;    // A thread spins until the memory there changes.
+  bool is_partial = false;   // Only in the last: the code has an access that none of those threads made.
 };
 
 class ThreadSampler {
