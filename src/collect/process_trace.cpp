@@ -318,7 +318,8 @@ void ProcessTrace::announce_open_calls(std::int64_t until_us, bool again) {
   for (auto& [position, call] : open_calls_) {
     if ((call.is_announced && !again) || call.launches.front().time_us > until_us) continue;
     const auto first = std::ranges::find(call.launches, true, &Launch::is_selected);
-    if (first != call.launches.end()) state_.log.add_pending(*first);
+    // A captured launch has no `seq`, which a `pending` record needs, and no `launch` follows it.
+    if (first != call.launches.end() && !first->is_graph_capture()) state_.log.add_pending(*first);
     call.is_announced = true;
   }
 }

@@ -102,6 +102,16 @@ def test_a_hung_call_is_announced_and_records_are_live(either_way):
     assert [(launch["seq"], launch["status"]) for launch in run.launches] == [(seq, "ok") for seq in range(3)]
 
 
+def test_a_slow_call_that_a_stream_captures_is_not_announced(mock):
+    source = """
+        function, stream = load(), make("cuStreamCreate", 1)
+        during_launch(lambda: time.sleep(0.5))
+        capture(stream, lambda: launch(function, 0, stream=stream))
+        """
+    records = mock.trace(script(source)).records
+    assert (len(of_type(records, "graph_node")), of_type(records, "pending")) == (1, [])
+
+
 def start_waiting(tracer, options=None, then="launch_tags(100_000); sys.exit(6)"):
     process = tracer.start(script(f"launch_tags(2); wait_for_test(); {then}"), options)
     await_ready(process)
