@@ -11,7 +11,6 @@
 namespace kspy::collect {
 namespace {
 
-using binary::Use;
 using decode::Encoding;
 using decode::Field;
 using record::Argument;
@@ -309,13 +308,13 @@ class KernelCode::Writer {
       // counts.
       if (field.size == sizeof(std::uint64_t) ||
           decode::load_signed(arguments_.bytes + field.offset, field.size) < 0)
-        add({field.offset, end, Use::kLoaded});
+        add({field.offset, end, binary::Use::kLoaded});
     } else if (is_opaque(field) && used_ranges_ != nullptr) {
       auto each = std::ranges::upper_bound(*used_ranges_, field.offset, {}, &UsedRange::end);
       for (; each != used_ranges_->end() && each->begin < end; ++each)
         add({std::max(each->begin, field.offset), std::min(each->end, end), each->use});
     } else if (field.kind == Field::Kind::kOpaque) {
-      add({field.offset, end, Use::kNone});
+      add({field.offset, end, binary::Use::kNone});
     }
     const std::uint64_t used = field.used.within(field.children.size(), arguments_);
     for (std::uint64_t index = 0; index < used; ++index) add(field.children[index]);
@@ -408,9 +407,9 @@ const std::vector<KernelCode::UsedRange>& KernelCode::used_ranges_for(
   if (const auto known = used_ranges_.find(key_); known != used_ranges_.end()) return known->second;
   if (used_ranges_.size() == kRememberedLaunches) used_ranges_.clear();
   std::vector<UsedRange>& ranges = used_ranges_[key_];
-  const std::vector<Use> uses = reads_.value().uses(bytes);
+  const std::vector<binary::Use> uses = reads_.value().uses(bytes);
   for (std::uint32_t at = 0; at < uses.size(); ++at) {
-    if (uses[at] == Use::kNone) continue;
+    if (uses[at] == binary::Use::kNone) continue;
     if (at == 0 || uses[at] != uses[at - 1]) ranges.push_back({at, at, uses[at]});
     ++ranges.back().end;
   }

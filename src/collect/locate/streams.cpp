@@ -11,7 +11,7 @@ using record::Unended;
 using wire::Progress;
 
 // The driver queues about a thousand launches on a stream, so a real job stays far below this.
-constexpr std::size_t kMaxKeptBytes = std::size_t{64} << 20;
+constexpr std::size_t kMaxHeldBytes = std::size_t{64} << 20;
 constexpr std::size_t kMaxCandidates = 64;  // Of one lane.
 constexpr std::size_t kMaxStreams = 100'000;
 
@@ -132,7 +132,7 @@ void StreamProgress::add(const wire::Event& event, const Launch& launch,
   if (!is_open && event.status == 0 && read_mark(event.position, false) == Progress::kEnded &&
       !lanes_.contains(key))
     return count(coverage_, why_incomplete(graph.get()), launch, launches);
-  if (bytes_ > kMaxKeptBytes) {
+  if (bytes_ > kMaxHeldBytes) {
     has_lost_latest_ = true;
     return count(coverage_, "64 MB of earlier launches had not ended", launch, launches);
   }
@@ -162,7 +162,7 @@ void StreamProgress::add_stray_copy(std::uint64_t position, const Launch& copy) 
     const auto lane = lanes_.find(key);
     if (lane != lanes_.end() && !lane->second.queue.empty() && lane->second.queue.back().position == position)
       lane->second.queue.back().has_stray_copy = true;
-  } else if (bytes_ <= kMaxKeptBytes) {
+  } else if (bytes_ <= kMaxHeldBytes) {
     retire(push(key, {.position = position, .launch = copy, .bytes = sizeof(Work), .has_stray_copy = true}));
   }
 }

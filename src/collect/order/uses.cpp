@@ -373,10 +373,10 @@ bool is_explained(const Launch& launch) { return launch.gemm || launch.origin.hl
 std::optional<std::vector<Binding>> better_bindings_of(const Launch& launch, const BufferMap& buffers) {
   if (is_explained(launch) || !launch.kernel->uses || !launch.has_arguments()) return std::nullopt;
   std::vector<Binding> all = launch.bindings;
-  constexpr std::uint32_t kWord = decode::kAddressSize;
+  constexpr std::uint32_t kStep = decode::kAddressSize;
   launch.for_each_leaf([&](const decode::Field& field) {
-    for (std::uint32_t offset = (field.offset + kWord - 1) / kWord * kWord;
-         offset + kWord <= field.offset + field.size; offset += kWord) {
+    for (std::uint32_t offset = (field.offset + kStep - 1) / kStep * kStep;
+         offset + kStep <= field.offset + field.size; offset += kStep) {
       const Buffer* buffer = buffers.find(launch.word_at(offset));
       if (buffer != nullptr && buffer->is_freed &&
           std::ranges::count(launch.bindings, offset, &Binding::offset) == 0)
@@ -389,7 +389,7 @@ std::optional<std::vector<Binding>> better_bindings_of(const Launch& launch, con
     const std::uint64_t pointer = launch.word_at(offset);
     if (pointer == buffer.address ? !goes_backwards : !buffer.is_freed) continue;
     // It lies just outside a live array: behind it to go backwards, or before it to count from 1.
-    for (const std::uint64_t address : {pointer - 1, pointer + kWord}) {
+    for (const std::uint64_t address : {pointer - 1, pointer + kStep}) {
       const Buffer* meant = buffers.find(address);
       if (meant == nullptr || meant->is_freed || meant->range().overlaps({pointer, 1})) continue;
       buffer = *meant;
