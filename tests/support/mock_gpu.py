@@ -2,13 +2,19 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import weakref
 
-import torch
-from torch.utils._pytree import tree_leaves
-
 from cuda_driver import during_launch, launch, library, load
+
+# Collecting what PyTorch's import leaves, then and at exit, would be a quarter of a test's time.
+gc.disable()
+import torch  # noqa: E402
+from torch.utils._pytree import tree_leaves  # noqa: E402
+
+gc.freeze()
+gc.enable()
 
 POINTERS = 12
 REPORT_MEMORY = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
