@@ -5,6 +5,7 @@ option(KSPY_SAMPLES "Build the samples, which needs nvcc" ON)
 option(KSPY_TESTS "Build the tests and benchmarks, which needs nvcc" OFF)
 option(KSPY_WERROR "Treat warnings as errors" OFF)
 option(KSPY_UNITY "Compile each folder as one unit: quicker for a whole build, slower after a small edit" ON)
+option(KSPY_SMALL_UNITS "With KSPY_UNITY, make each folder and subfolder a unit of its own" OFF)
 set(KSPY_SANITIZE "" CACHE STRING "Sanitizers for everything but libkspy.so, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)

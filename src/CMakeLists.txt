@@ -6,16 +6,21 @@ if(KSPY_SANITIZE)
   target_link_options(kspy_sanitize INTERFACE -fsanitize=${KSPY_SANITIZE})
 endif()
 
-# One library for each folder. It may use only the ones that it names here.
-function(kspy_folder name)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+# One library for each folder, or for a list of them, with the last one's name. It may use only the ones that it names.
+function(kspy_folder folders)
+  list(GET folders -1 name)
+  list(TRANSFORM folders APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
   add_library(kspy_${name} STATIC ${sources})
   target_link_libraries(kspy_${name} PUBLIC kspy_options kspy_sanitize ${ARGN})
-  # Most of a file's compile time goes to the standard library's templates, so each subfolder is one unit.
+  # Most of a file's compile time goes to its headers' templates, so a library is one unit.
   set_target_properties(kspy_${name} PROPERTIES UNITY_BUILD ${KSPY_UNITY} UNITY_BUILD_MODE GROUP)
   foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
+    set(group ${name})
+    if(KSPY_SMALL_UNITS)
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(GET folder FILENAME group)
+    endif()
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()
@@ -27,11 +32,10 @@ kspy_folder(decode kspy_binary nlohmann_json::nlohmann_json)
 kspy_folder(log kspy_base PkgConfig::pcre2 PkgConfig::zstd PkgConfig::xxhash)
 kspy_folder(record kspy_decode kspy_log simdjson::simdjson)
 kspy_folder(check kspy_record)
-kspy_folder(collect kspy_wire kspy_check kspy_cuda_headers)
-kspy_folder(watch kspy_collect)
-kspy_folder(launcher kspy_watch ${CMAKE_DL_LIBS})
-kspy_folder(replay kspy_record kspy_cuda_headers ${CMAKE_DL_LIBS})
+# These three have nearly the same headers.
+kspy_folder("collect;watch;launcher" kspy_wire kspy_check kspy_cuda_headers ${CMAKE_DL_LIBS})
 kspy_folder(analyze kspy_check)
+kspy_folder(replay kspy_record kspy_cuda_headers ${CMAKE_DL_LIBS})
 
 # The library and the collector compare this in their handshake.
 file(GLOB wire_files CONFIGURE_DEPENDS wire/*.h wire/*.cpp)
@@ -67,10 +71,13 @@ target_include_directories(kspy_replay PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gener
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(kspy ${cli_sources})
 target_link_libraries(kspy PRIVATE kspy_launcher kspy_analyze kspy_replay CLI11::CLI11)
-add_dependencies(kspy kspy_shim)
+# A sanitized build can take the library from the plain one.
+if(NOT KSPY_SANITIZE)
+  add_dependencies(kspy kspy_shim)
+endif()
 # CLI11 is slow to compile, so it is compiled once.
 set_target_properties(kspy PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 INSTALL_RPATH $ORIGIN/../lib/kspy)
-target_compile_options(kspy PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+target_compile_options(kspy PRIVATE $<$<CONFIG:Release,RelWithDebInfo>:-O1>)
 
 install(TARGETS kspy RUNTIME DESTINATION bin)
 # As a plain run path, which comes before LD_LIBRARY_PATH and also serves the libraries' own dependencies.

@@ -39,7 +39,7 @@ target_link_libraries(readers_bench PRIVATE test_support kspy_analyze benchmark:
 
 if(KSPY_SANITIZE MATCHES fuzzer)
   add_executable(fuzzer fuzz/main.cpp ${fuzz_targets} support/corpus.cpp)
-  target_link_libraries(fuzzer PRIVATE test_paths kspy_watch kspy_analyze)
+  target_link_libraries(fuzzer PRIVATE test_paths kspy_launcher kspy_analyze)
   target_compile_options(fuzzer PRIVATE -O0)
   target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
 endif()
