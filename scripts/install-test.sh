@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
 set_up_tests
-install_packages git
+install_packages ccache git
 wheel=$("$root/scripts/wheel.sh")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -49,5 +49,11 @@ check_old_glibc
 # What another compiler and another glibc could break, and what an install must bring along.
 PATH=$(dirname "$nvcc"):$PATH KSPY_TEST_PREFIX=$scratch/wheel "$deps/venv/bin/python" -m pytest -n "$test_workers" \
   -m 'not gpu' -k 'not installed_tree' "$root"/tests/{python,help,shim/test_loader.py,shim/test_api.py,collect/test_signals.py}
-# Unoptimised, because it takes half as long.
-check_install git --config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 "git+file://$root@$(git -C "$root" rev-parse HEAD)"
+
+# With the same compiler, options and relative paths as build/, a unit that has not changed comes from ccache. The rest,
+# which include pip's CUDA headers, are compiled unoptimised, because that takes half as long.
+printf '#!/bin/sh\nexec "$@" -O0\n' >unoptimised
+chmod +x unoptimised
+CXX=c++ TMPDIR=$scratch CCACHE_BASEDIR=$scratch CCACHE_READONLY=1 CCACHE_PREFIX=$scratch/unoptimised \
+  check_install git --config-settings={build-dir=build,cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache} \
+  --config-settings=cmake.define.KSPY_WERROR="${KSPY_WERROR:-OFF}" "git+file://$root@$(git -C "$root" rev-parse HEAD)"

@@ -3,8 +3,11 @@
 # with apt, and everything else under .deps/ in the checkout.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-deps=$root/.deps
+deps=$(realpath -m "$root/.deps") # Worktrees can share it through a link.
 export test_workers=$((2 * $(nproc))) # Tests spend half their time waiting.
+# PyTorch is installed without bytecode, since little of it is used. Unless Python keeps what it compiles, each test that
+# imports it takes more than twice as long.
+unset PYTHONDONTWRITEBYTECODE
 
 # .ci/run has two scripts going at once, and neither apt nor pip may run twice.
 one_at_a_time() { mkdir -p "$deps" && flock --close "$deps" "$@" >&2; }
@@ -92,15 +95,21 @@ set_up_tests() {
   install_pythons
 }
 
+# configure FOLDER [CMAKE OPTIONS...]
+configure() {
+  local folder=$root/$1 options=("${@:2}")
+  [[ -f $folder/CMakeCache.txt ]] || options+=(-G Ninja)
+  cmake -S "$root" -B "$folder" --log-level=WARNING -DKSPY_NVCC="$nvcc" "${options[@]}" >&2
+}
+
 # build FOLDER [CMAKE OPTIONS...] [-- TARGETS...]
 build() {
-  local folder=$root/$1 options=()
+  local name=$1 options=()
   shift
   while (($#)) && [[ $1 != -- ]]; do
     options+=("$1")
     shift
   done
-  [[ -f $folder/CMakeCache.txt ]] || options+=(-G Ninja)
-  cmake -S "$root" -B "$folder" --log-level=WARNING -DKSPY_NVCC="$nvcc" "${options[@]}" >&2
-  cmake --build "$folder" --parallel "$(nproc)" "$@" >&2
+  configure "$name" "${options[@]}"
+  cmake --build "$root/$name" --parallel "$(nproc)" "$@" >&2
 }

@@ -10,5 +10,6 @@ wait $!
 build build -DKSPY_TESTS=ON
 cd "$root"
 
-build/tests/unit_tests --gtest_brief=1
+build/tests/unit_tests --gtest_brief=1 &
 PATH=$(dirname "$nvcc"):$PATH "$deps/venv/bin/python" -m pytest -n "$test_workers" "$@"
+wait $!
