@@ -576,6 +576,15 @@ def test_where_without_the_option_and_for_one_of_two_processes(mock):
     )
 
 
+def test_a_chain_with_its_marks_is_still_a_chain(mock):
+    """Three kernels and four marks. Any further edge would make the real driver slower."""
+    source = """
+        instantiate(capture(stream, lambda: steps(1, 2, 3)))
+        print(c_int.in_dll(library, "mock_instantiated_edges").value)
+        """
+    assert trace(mock, source).stdout.split()[0] == "6"
+
+
 def test_updates_of_a_graph_give_the_same_results_nodes_and_errors_as_untraced(driver):
     source = """
         function, ran = load("append"), Tags()

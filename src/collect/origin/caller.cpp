@@ -117,7 +117,7 @@ Owner owner_of_native(const Frame& frame, const binary::KernelName& kernel) {
   const bool is_installed =
       has_any(frame.path, {"/site-packages/", "/dist-packages/"}) || frame.path.starts_with("/usr/lib") ||
       has_any(frame.file, {"/include/c++/", "/include/cccl/", "/include/cub/", "/include/thrust/"}) ||
-      starts_with_any(name, {"cub::", "thrust::", "cuda::", "std::"}) || head == "decltype ";
+      starts_with_any(name, {"cub::", "thrust::", "cuda::std::", "cuda::__", "std::"}) || head == "decltype ";
   return is_installed || function.empty() ? Owner::kPackage : Owner::kUser;
 }
 

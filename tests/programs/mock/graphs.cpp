@@ -212,8 +212,12 @@ Result cuGraphKernelNodeGetParams_v2(const Node* node, KernelNodeParams* launch)
 }
 Result cuGraphChildGraphNodeGetGraph(const Node* node, Graph** child) { return *child = node->child, 0; }
 
+std::atomic<int> mock_instantiated_edges = 0;
 Result cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph) {
-  for (Node* node : graph->nodes) tool.on_instantiation(node);
+  for (Node* node : graph->nodes) {
+    tool.on_instantiation(node);
+    mock_instantiated_edges += static_cast<int>(node->dependencies.size());
+  }
   *executable = new Graph(*graph);
   return add_in_order(*graph, {}, (*executable)->in_order), 0;
 }
