@@ -19,7 +19,7 @@ struct OptionalCheck {
 };
 
 constexpr auto kOptionalChecks =
-    std::to_array<OptionalCheck>({{"faults", {kLocateOption, kSyncOption}},
+    std::to_array<OptionalCheck>({{"which launch faults", {kLocateOption, kSyncOption}},
                                   {"hangs", {kLocateOption, kLocateOption}},
                                   {"NaNs", {kFiniteOption, kInfinityOption}},
                                   {"races, stale pointers and idle time", {kCheckOption, kCheckOption}},

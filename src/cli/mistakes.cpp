@@ -86,6 +86,9 @@ std::string explain_no_command(const CLI::App& app, std::span<char* const> words
 
 std::string explain_unknown_option(const CLI::App& command, const std::string& name) {
   const std::string complaint = fmt::format("{} has no option {}", command.get_name(), name);
+  // By their letters, the nearest would be --check, which finds no NaN.
+  if (name.find("nan") != std::string::npos && has_option(command, "--check-finite"))
+    return complaint + ". Did you mean --check-finite?";
   if (const std::string near = long_options_of(command).did_you_mean(name); !near.empty())
     return complaint + near;
   if (name == "-o" || name == "--output") return complaint + ". It writes to stdout, so add > FILE";

@@ -136,7 +136,8 @@ inline void add_launch_queries(const OptionGroup& filter, record::LaunchQueries&
   filter.queries("--layer", "NAME", queries.layers,
                  "Only launches in this PyTorch module, such as layers.3 or regex:... Repeatable");
   const auto set_seq = [&queries](const std::string& text) { queries.seq = record::SeqRange::parse(text); };
-  filter.parsed("--seq", "A:B", set_seq, "Only launches with A <= seq < B. Either may be left out");
+  filter.parsed("--seq", "A:B", set_seq,
+                "Only launches with A <= seq < B. Either may be left out, and N alone is that launch");
 }
 
 // Either option gives a tolerance, in which the other is then 0.

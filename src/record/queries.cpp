@@ -24,11 +24,15 @@ SeqRange SeqRange::parse(std::string_view text) {
   };
   SeqRange range;
   const std::size_t colon = text.find(':');
-  if (colon == std::string_view::npos || !read(text.substr(0, colon), range.first) ||
-      !read(text.substr(colon + 1), range.end) || range.first >= range.end) {
-    throw std::invalid_argument(
-        "'" + std::string(text) +
-        "' is not A:B with A below B. B itself is left out, so 5:6 is launch 5 alone");
+  bool is_read = !text.empty() && read(text.substr(0, colon), range.first);
+  if (colon == std::string_view::npos) {
+    range.end = range.first + 1;
+  } else {
+    is_read = is_read && read(text.substr(colon + 1), range.end);
+  }
+  if (!is_read || range.first >= range.end) {
+    throw std::invalid_argument("'" + std::string(text) +
+                                "' is neither one launch's seq nor A:B with A below B. B itself is left out");
   }
   return range;
 }

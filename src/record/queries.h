@@ -73,7 +73,7 @@ struct SeqRange {
   std::uint64_t first = 0;
   std::uint64_t end = UINT64_MAX;
 
-  // Reads A:B, A: or :B. Throws std::invalid_argument.
+  // Reads N, A:B, A: or :B. Throws std::invalid_argument.
   static SeqRange parse(std::string_view text);
   bool contains(std::uint64_t seq) const { return seq >= first && seq < end; }
   friend bool operator==(const SeqRange&, const SeqRange&) = default;

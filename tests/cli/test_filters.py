@@ -65,6 +65,7 @@ def test_every_reader_chooses_the_same(tracer, chosen_by):
         "--rank=1": "other",
         "--rank=1|--rank=0|--seq=:1": "gather other",
         "--seq=1:3|--layer=model": "gemm gelu",
+        "--seq=2": "gelu",
         "--process=node0-1-10": "other",
     }
     save(tracer.log, LOG)

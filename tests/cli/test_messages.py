@@ -24,6 +24,7 @@ STORM = [SCENARIOS, "storm", 4]
         ("--time run true", "--time comes after the command, as in: kspy run --time ..."),
         ("run --kernal k true", "run has no option --kernal. Did you mean --kernel?"),
         ("run --tensor true", "Did you mean --tensors?"),
+        ("run --check-nan true", "Did you mean --check-finite?"),
         ("run -stack true", "Did you mean --stack?"),
         ("run --out=log true", "run has no option --out. Did you mean --output?"),
         ("run --xyzzy=secret true", "run has no option --xyzzy. See kspy run --help"),
