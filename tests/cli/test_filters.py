@@ -164,7 +164,7 @@ def test_a_run_without_layers_says_so(mock):
     assert message.endswith("left out all 2. No launch was inside a module of a PyTorch model")
 
 
-@pytest.mark.parametrize("words", ["--rank=-1", "--rank=x", "--seq=3", "--tensor=regex:(", "--kernel="])
+@pytest.mark.parametrize("words", ["--rank=-1", "--rank=x", "--seq=3-5", "--tensor=regex:(", "--kernel="])
 def test_a_bad_filter_is_an_error_that_names_its_option(tracer, words):
     assert words.split("=")[0] in tracer.kspy("print", "-", words, status=2).stderr
 

@@ -223,7 +223,7 @@ def test_a_thread_that_stalls_in_its_slot_spoils_nothing(mock):
     assert run.end["complete"]
 
 
-@pytest.mark.parametrize("region", ["0, 1 << 23", "0, 8", "64, 8"])
+@pytest.mark.parametrize("region", ["0, 1 << 23", "0, 8", "256, 8"])
 def test_a_scribbled_ring_spoils_only_its_own_process(mock, region):
     source = f"""
         import random
