@@ -131,6 +131,8 @@
   X(cuEventSynchronize,                             2000, synchronize<Awaited::kEvent>) \
   KSPY_TWINS(X, cuStreamQuery, ,                    2000, query_stream) \
   X(cuEventQuery,                                   2000, query_event) \
+  X(cuEventElapsedTime,                             2000, time_events) \
+  X(cuEventElapsedTime_v2,                         12080, time_events) \
   \
   KSPY_TWINS(X, cuEventRecord, ,                    2000, record_event) \
   KSPY_TWINS(X, cuEventRecordWithFlags, ,          11010, record_event, unsigned) \

@@ -131,6 +131,16 @@ def test_a_slow_start_does_not_hide_a_slow_loader(tracer, is_timed):
     ]
 
 
+def test_a_synchronize_that_costs_next_to_nothing_gets_no_advice(tracer):
+    job = Timeline()
+    for _ in range(5):
+        job.launch(10)
+        job.synchronize(11)
+        job.launch(12, gpu_us=50_000)
+        job.read(13, "aten::item")
+    assert summary(job.advice(tracer)) == [("host_sync", "13", 5)]
+
+
 def test_a_host_that_runs_ahead_of_the_gpu_gets_no_advice(tracer):
     job = Timeline(True)
     for _ in range(20):

@@ -113,6 +113,11 @@ BETWEEN = {
     "context synchronize": ("call('cuCtxSynchronize')", True),
     "event synchronize": ("call('cuEventRecord', done, first); call('cuEventSynchronize', done)", True),
     "event query": ("call('cuEventRecord', done, first)\nwhile library.cuEventQuery(done): pass", True),
+    "an event's time": (
+        "timed = make('cuEventCreate', 0); call('cuEventRecord', timed, first)\n"
+        "while library.cuEventElapsedTime(byref(ctypes.c_float()), timed, timed): pass",
+        True,
+    ),
     "an event from before": ("call('cuStreamWaitEvent', second, early, 0)", False),
     "an event that is recorded later": (
         "call('cuStreamWaitEvent', second, done, 0); call('cuEventRecord', done, first)",
@@ -215,6 +220,7 @@ PAIRS = {
         "run('fill_own', S, data, other, 1, COUNT)",
         "AA",
     ),
+    "one kernel twice": ("run('produce', S, data, COUNT)", "run('produce', S, data, COUNT)", "EA"),
     "halves by pointer": (
         "run('produce', S, data, COUNT // 2, grid=4)",
         "run('produce', S, at(data, BYTES // 2), COUNT // 2, grid=4)",
@@ -670,6 +676,8 @@ def test_a_block_that_is_given_out_too_early(mock, records_stream):
         ("x[:, :5].zero_()", "x[3:].sum()", "error"),
         ("x.index_fill_(0, low, 1)", "x.index_fill_(0, high, 1)", "advice"),
         ("x.index_fill_(0, low, 1)", "x.sum()", "error"),
+        ("x[4:, :4].zero_()", "x.triu()", None),
+        ("x.zero_()", "x.triu()", "error"),
     ],
 )
 def test_pytorchs_operators_say_what_they_touch(pytorch, earlier, later, verdict):

@@ -238,6 +238,9 @@ class IdleCheck final : public Check {
     if (is_start_up(line)) return false;
     if (loss.us >= kLongUs && share_of(loss) >= 0.1 && (is_timed() || line.cause == Cause::kBusy))
       return true;
+    // A copy hides its wait, so it is named whatever it costs. The program has asked for the others.
+    if ((line.cause == Cause::kSynchronize || line.cause == Cause::kFree) && share_of(loss) < 0.01)
+      return false;
     return line.cause == Cause::kBusy
                ? loss.visits >= kLeastVisits && share_of(loss) >= 0.02
                : line.by_host.visits >= kLeastVisits && (loss.us > 0 || line.has_drained || !is_timed());

@@ -77,8 +77,12 @@ Clash clash_of(const PastUse& earlier, const PastUse& later) {
     return whole.extent == Extent::kAll &&
            (other.extent == Extent::kAll ? overlaps.has_value() : whole.footprint.covers(other.footprint));
   };
+  // One byte stands for a kernel with only SASS, whose other arguments may give each launch its own elements.
+  const bool may_take_turns = earlier.footprint.size == 1 && later.footprint.size == 1 &&
+                              earlier.actor->named.seq &&
+                              earlier.actor->named.label == later.actor->named.label;
   if (surely_meets(earlier, later) || surely_meets(later, earlier))
-    return earlier.actor->is_from_pageable ? Clash::kLikely : Clash::kRace;
+    return earlier.actor->is_from_pageable || may_take_turns ? Clash::kLikely : Clash::kRace;
   const bool is_same_pointer =
       earlier.extent == later.extent && earlier.footprint.address == later.footprint.address;
   return is_same_pointer ? Clash::kLikely : Clash::kUnknownExtent;

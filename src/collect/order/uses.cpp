@@ -52,11 +52,11 @@ bool is_aten(const Launch& launch) {
          launch.origin.op->name.starts_with("aten::");
 }
 
-// Two streams may well use different rows of one tensor through such an operator.
+// Two streams may well use different parts of one tensor through such an operator.
 bool picks_elements(std::string_view op) {
-  constexpr auto kWords =
-      std::to_array<std::string_view>({"index", "scatter", "gather", "embedding", "take", "put", "masked",
-                                       "search", "bucketize", "sparse", "grid_sampler"});
+  constexpr auto kWords = std::to_array<std::string_view>(
+      {"index", "scatter", "gather", "embedding", "take", "put", "masked", "search", "bucketize", "sparse",
+       "grid_sampler", "triang", "tril", "triu", "cholesky", "eigh", "trace"});
   return std::ranges::any_of(kWords,
                              [&](std::string_view word) { return op.find(word) != std::string_view::npos; });
 }

@@ -97,6 +97,14 @@ inline CUresult query_event(Real real, CUevent event) {
   return order_after(real, OrderCall::kEventDone, std::nullopt, event);
 }
 
+// It succeeds only once both have finished.
+inline CUresult time_events(Real real, void* /*milliseconds*/, CUevent start, CUevent end) {
+  const CUresult result = order_after(real, OrderCall::kEventDone, std::nullopt, end);
+  if (result == CUDA_SUCCESS)
+    report_order(real.symbol, OrderCall::kEventDone, std::nullopt, number_of(start));
+  return result;
+}
+
 inline CUresult record_event(Real real, CUevent event, CUstream stream) {
   return order_after(real, OrderCall::kRecordEvent, stream, event);
 }
