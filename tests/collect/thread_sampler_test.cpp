@@ -46,7 +46,7 @@ constexpr wire::Shape kFourBlocks{{4, 1, 1}, {32, 1, 1}};
 TEST(ThreadSampler, FindsWhatNvccsKernelsTouch) {
   const std::string ptx = streams_ptx();
   EXPECT_EQ(sampled(ptx, "_Z7producePfi", {128}, kFourBlocks), "write all 0+512; ");
-  EXPECT_EQ(sampled(ptx, "_Z7producePfi", {100}, kFourBlocks), "write all 0+388; write maybe 388+124; ");
+  EXPECT_EQ(sampled(ptx, "_Z7producePfi", {100}, kFourBlocks), "write all 0+400; write maybe 400+112; ");
   EXPECT_EQ(sampled(ptx, "_Z7producePfi", {0}, kFourBlocks), "");
   EXPECT_EQ(sampled(ptx, "_Z7add_onePfi", {1000}, kFourBlocks), "read all 4000+512; write all 4000+512; ");
   EXPECT_EQ(sampled(ptx, "_Z14produce_slowlyPfi", {128}, kFourBlocks), "write all 0+512; write maybe; ");
