@@ -196,8 +196,11 @@ class Launch {
     allocate();
     for (const Pointer& each : pointers_) set(each.offset, each.buffer->address + each.distance);
     if (const CUresult result = launch(); result != CUDA_SUCCESS) {
-      std::printf("the launch failed with %s%s\n", name_of(result).c_str(),
-                  name_of(result) == captured_fault ? ", as it did when it was captured" : "");
+      const std::string earlier = name_of(result) == captured_fault ? ", as it did when it was captured"
+                                  : captured_fault.empty()
+                                      ? ""
+                                      : ". When it was captured, it failed with " + captured_fault;
+      std::printf("the launch failed with %s%s\n", name_of(result).c_str(), earlier.c_str());
       return 1;
     }
     const int status = check();
