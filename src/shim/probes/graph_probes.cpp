@@ -64,9 +64,9 @@ class Probes : Scoped {
 
   ~Probes() {
     const KeepErrno keep_errno;
-    for (const auto& [graph, from, to] : bypassed_) {
+    for (const Edge& edge : bypassed_) {
       // Without this edge, only the probes keep the program's nodes in order.
-      if (driver().add_edges(graph, &from, &to, 1) != CUDA_SUCCESS) return;
+      if (driver().add_edges(edge.graph, &edge.from, &edge.to, 1) != CUDA_SUCCESS) return;
     }
     for (const Added& each : added_) driver().destroy_node(each.probe);
   }
