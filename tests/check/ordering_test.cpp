@@ -134,6 +134,7 @@ class Schedule {
     const std::string caller = "job.py:" + std::to_string(launches_.size());
     work.caller = caller;
     work.seq = launches_.size();
+    work.label = caller;  // Two launches of one kernel on one byte would be only advice.
     for (std::uint64_t count = 1 + dice_.below(2); count > 0; --count) {
       const auto [footprint, bytes] = dice_.tensor();
       const bool is_write = dice_.below(2) == 0;

@@ -378,6 +378,7 @@ def test_operators_rest_while_nothing_is_new(pytorch, options, is_observed):
         library_ = torch.library.Library("aten", "IMPL")
         library_.impl("neg_", lambda x: (kernel(x), x)[1], "CPU")
         kernel = launch_on
+        x = on_gpu(torch.zeros(1 << 21, 8))[:4]  # Python's heap can lie below any address that a GPU has.
         x.neg_()
         "skip" in sys.argv and scale_(x, 1)
         pass_time(2100)
