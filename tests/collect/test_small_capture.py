@@ -270,6 +270,10 @@ def test_a_graph_runs_to_its_end_when_the_capture_is_cut_within_it(mock):
 
 
 VIEWS = """
+from concurrent.futures import ThreadPoolExecutor
+def replayable(tensor):
+    # The main thread's heap can lie too low for a replay to have its addresses. Another thread's is mapped.
+    return on_gpu(ThreadPoolExecutor(1).submit(tensor.clone).result())
 os.environ["MOCK_MAY_WAIT"] = "1"
 scale = load("scale_and_count", image("captured.fatbin"))
 ours = torch.library.Library("ours", "DEF")
@@ -302,7 +306,7 @@ def test_a_view_of_a_large_storage(pytorch):
 
 @pytest.mark.parametrize(("elements", "status"), [(50_000, 0), (2_000_000, 0), (10_000_000, 2)])
 def test_a_kernel_that_writes_beyond_its_view(pytorch, elements, status):
-    capture_views(pytorch, f"torch.ops.ours.scale_(on_gpu(torch.rand({elements}))[:10], 50_000)")
+    capture_views(pytorch, f"torch.ops.ours.scale_(replayable(torch.rand({elements}))[:10], 50_000)")
     run = replay(pytorch, status=status)
     assert (
         "match" in run.stdout
@@ -318,7 +322,7 @@ def test_a_kernel_that_reads_beyond_its_view(pytorch):
         def add(table, x):
             launch(add_rows, struct.pack("Qi4x", table.data_ptr(), 3))
         ours.impl("add_rows", add, "CompositeExplicitAutograd")
-        x, table = on_gpu(torch.rand(4)), on_gpu(torch.zeros(ELEMENTS, dtype=torch.int64))
+        x, table = replayable(torch.rand(4)), replayable(torch.zeros(ELEMENTS, dtype=torch.int64))
         table[:3] = x.data_ptr()
         torch.ops.ours.add_rows(table[:2], x)
         """
@@ -378,7 +382,7 @@ def test_operators_rest_while_nothing_is_new(pytorch, options, is_observed):
         library_ = torch.library.Library("aten", "IMPL")
         library_.impl("neg_", lambda x: (kernel(x), x)[1], "CPU")
         kernel = launch_on
-        x = on_gpu(torch.zeros(1 << 21, 8))[:4]  # Python's heap can lie below any address that a GPU has.
+        x = replayable(x)
         x.neg_()
         "skip" in sys.argv and scale_(x, 1)
         pass_time(2100)
