@@ -35,7 +35,7 @@ tidy() { xargs -L 1 -P "$(nproc)" clang-tidy --quiet --extra-arg=-w "$@" 2> >(gr
 # some checks pass over whatever is included.
 mapfile -t units < <(jq -r '.[].file | select(test("/Unity/"))' build/compile_commands.json)
 cuda=$(dirname "$(sed -n 's/^KSPY_CUDA_INCLUDE:PATH=//p' build/CMakeCache.txt)")
-outside=(-std=c++20 -Iinclude -isystem "$cuda/include" -isystem "$cuda/extras/CUPTI/include")
+outside=(-std=c++20 -Iinclude -isystem "$cuda/include" -isystem "$cuda/include/cccl" -isystem "$cuda/extras/CUPTI/include")
 {
   for unit in "${units[@]}"; do
     sed -n 's/^#include "\(.*\)"$/\1/p' "$unit" | xargs awk 'FNR == 1 { print "#line 1 \"" FILENAME "\"" } 1' \

@@ -8,6 +8,7 @@ template <typename T>
 T atomicAdd(T* address, T value);
 template <typename T>
 T atomicMax(T* address, T value);
+int max(int a, int b);
 int atomicCAS(int* address, int expected, int value);
 
 // lint.sh puts a call of this in the place of each launch's chevrons.

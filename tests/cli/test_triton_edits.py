@@ -17,7 +17,7 @@ sys.path.append({str(RMS.parent)!r})
 import triton_rms
 
 torch.manual_seed(0)
-x, weights, y = on_gpu(torch.randn(4, 1008)), on_gpu(torch.rand(1008)), tensor(4, 1008)
+x, weights, y = map(replayable, (torch.randn(4, 1008), torch.rand(1008), torch.zeros(4, 1008)))
 for each in (x, weights, y):
     call("cuMemMap", c_void_p(each.data_ptr()), c_size_t(each.nbytes), c_size_t(0), c_uint64(0), c_uint64(0))
 torch.zeros_like = lambda _: y

@@ -270,10 +270,6 @@ def test_a_graph_runs_to_its_end_when_the_capture_is_cut_within_it(mock):
 
 
 VIEWS = """
-from concurrent.futures import ThreadPoolExecutor
-def replayable(tensor):
-    # The main thread's heap can lie too low for a replay to have its addresses. Another thread's is mapped.
-    return on_gpu(ThreadPoolExecutor(1).submit(tensor.clone).result())
 os.environ["MOCK_MAY_WAIT"] = "1"
 scale = load("scale_and_count", image("captured.fatbin"))
 ours = torch.library.Library("ours", "DEF")

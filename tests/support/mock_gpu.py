@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 from cuda_driver import during_launch, launch, library, load
 
@@ -114,3 +115,9 @@ def describe(tensor):
         "shape": list(tensor.shape),
         "strides": list(tensor.stride()),
     }
+
+
+def replayable(tensor):
+    """A copy on the GPU. The main thread's heap can lie too low for a replay, and another thread's does not."""
+    with ThreadPoolExecutor(1) as other:
+        return on_gpu(other.submit(tensor.clone).result())
