@@ -118,6 +118,6 @@ def describe(tensor):
 
 
 def replayable(tensor):
-    """A copy on the GPU. The main thread's heap can lie too low for a replay, and another thread's does not."""
+    """A copy on the GPU, made in another thread: the main one's heap can lie too low for a replay."""
     with ThreadPoolExecutor(1) as other:
         return on_gpu(other.submit(tensor.clone).result())
