@@ -60,6 +60,8 @@ class Clients {
                             .spins = options.asks_often(),
                             .records_stacks = options.stack,
                             .records_python_stacks = options.has_small_capture(),
+                            .lets_operators_rest = options.has_small_capture() && options.may_rest,
+                            .selects_layers = options.has_small_capture() && !options.layers.empty(),
                             .records_operators = options.ops,
                             .records_tensors = options.tensors,
                             .records_times = options.time,

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kFlushEvery = 20 * kMillisecond;
 constexpr std::int64_t kBlockedCommandWaits = 100 * kMillisecond;
 // --kill must end a program whose last launch hangs, too. A watched launch gives up sooner by itself.
-constexpr std::int64_t kMidLaunchLimit = wire::kWaitLimit + 5 * kSecond;
+std::int64_t mid_launch_limit() { return wire::stream_wait_limit() + 5 * kSecond; }
 
 // A process that has been idle for this long is watched by the main thread, along with all the others.
 constexpr std::int64_t kDozeAfter = kSecond;
@@ -155,7 +155,7 @@ std::uint64_t Session::obey_commands(std::int64_t now) {
   return UINT64_MAX;
 }
 
-void Session::extend_mid_launch() { mid_launch_until_ = now_ns() + kMidLaunchLimit; }
+void Session::extend_mid_launch() { mid_launch_until_ = now_ns() + mid_launch_limit(); }
 
 // Writes what has gathered, and tells the main thread what --kill needs to know.
 void Session::flush_and_publish() {

@@ -11,8 +11,10 @@ constexpr std::size_t kMaxDetailBytes = wire::kMaxReplyBytes - sizeof(wire::Orde
 }  // namespace
 
 std::string describe_failure(std::int32_t status) {
-  if (status == wire::kWaitTimedOut) return "the stream did not finish within 10 s";
-  if (status == wire::kNoTurn) return "another thread's call did not return within 10 s";
+  const std::int64_t seconds = wire::stream_wait_limit() / kSecond;
+  if (status == wire::kWaitTimedOut) return fmt::format("the stream did not finish within {} s", seconds);
+  if (status == wire::kNoTurn)
+    return fmt::format("another thread's call did not return within {} s", seconds);
   if (status == wire::kStreamIsCapturing) return "the stream is being captured";
   return "the driver answered " +
          collect::status_name(wire::Api::kCuLaunchKernel, static_cast<std::uint16_t>(status));

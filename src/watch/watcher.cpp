@@ -1,8 +1,11 @@
 #include "watch/watcher.h"
 
+#include <unordered_set>
+
 #include "base/files.h"
 #include "base/messages.h"
 #include "collect/status_names.h"
+#include "record/passes.h"
 #include "watch/operand_values.h"
 
 namespace kspy::watch {
@@ -14,6 +17,23 @@ using wire::Moment;
 
 bool has_selected(std::span<const Launch> launches) {
   return std::ranges::any_of(launches, &Launch::is_selected);
+}
+
+// Operators are observed for this many launches before a selection by number. A backward launch has its layer
+// from its forward pass, and few steps are as long.
+constexpr std::uint64_t kLeadUp = 20'000;
+
+// Whether it is described by more than its own operator, or Triton's arguments: by its forward pass, or by
+// the operators that made its tensors, or those that a table of pointers leads to.
+bool needs_other_operators(const Launch& launch) {
+  const collect::TensorScope* scope = launch.origin.tensors.get();
+  if (scope == nullptr || (!scope->call && scope->passed.empty())) return true;
+  const collect::Operator* op = launch.origin.op.get();
+  const auto may_be_table = [](const collect::SeenTensor& each) {
+    return each.tensor.dtype.ends_with("int64");
+  };
+  return (op != nullptr && op->parents && std::ranges::any_of(*op->parents, record::is_autograd_step)) ||
+         std::ranges::any_of(scope->passed, may_be_table);
 }
 
 // A copy that only becomes a graph's node needs no wait.
@@ -218,12 +238,13 @@ class Watcher final : public collect::Observer {
     const Action action = begin(call);
     const bool is_scanned = options_.scans() && has_selected(call.launches) &&
                             !call.launches.front().is_graph_capture() && has_log();
-    has_met_kernel_ |= std::ranges::any_of(call.launches, [this](const Launch& launch) {
-      return launch.kernel->is_selected && trace_.filter.is_in_place(launch);
-    });
+    const bool is_news = options_.may_rest && note_kernels(call);
+    const std::uint32_t observed = needs_all_operators()      ? wire::kAllLaunches
+                                   : is_news && !is_far_off() ? wire::kLaunchesAfterNews
+                                                              : 0;
     call.device.conclude(action, {.scan_job = is_scanned ? plan_scans(call) : wire::kNoScanJob,
                                   .unwatched_until = unwatched_until(call),
-                                  .observed_launches = observed_launches()});
+                                  .observed_launches = observed});
     tell(&Part::catch_up);
     trace_.log.release_ready();
   }
@@ -236,21 +257,40 @@ class Watcher final : public collect::Observer {
     if (trace_.filter.is_over() && options_.checks().empty() && !options_.memory) return wire::kForGood;
     std::uint64_t launches = std::min<std::uint64_t>(trace_.filter.launches_until_next(), UINT32_MAX);
     // Some launch must ask in time to end the rest.
-    if (observed_launches() == 0) launches -= wire::kLaunchesOfStep;
+    if (is_far_off()) launches -= kLeadUp;
     return call.event.position + (1 + launches) * wire::kCellBytes;
   }
 
-  // A selected launch needs its operator, which begins before kspy knows the kernel. The launches that come
-  // near a selection by number ask ever more often. A kernel that has not come yet most likely comes with
-  // other new ones, which ask too.
-  std::uint32_t observed_launches() const {
-    constexpr std::uint64_t kNear = 16;
-    const std::uint64_t distance = trace_.filter.launches_until_next();
-    // The kernels that a filter leaves out count towards --seq, and never ask.
-    const bool may_jump = (options_.gemm_only || !options_.kernels.empty() || !options_.excluded.empty()) &&
-                          trace_.filter.next_seq() < options_.seq.first;
-    if (!options_.may_rest || (has_met_kernel_ && (distance < kNear || may_jump))) return wire::kAllLaunches;
-    return distance > wire::kLaunchesOfStep && !may_jump ? 0 : wire::kLaunchesOfStep;
+  // Returns whether the call has a kernel that has not asked before. A kernel that has not come yet most
+  // likely comes with other new ones.
+  bool note_kernels(const WatchedCall& call) {
+    if (call.launches.size() != 1 || call.graph != nullptr) return false;
+    const Launch& launch = call.launches.front();
+    if (launch.kernel->is_selected && trace_.filter.is_in_place(launch)) {
+      has_met_kernel_ = true;
+      needs_other_operators_ |= needs_other_operators(launch);
+    }
+    return asked_kernels_.insert(launch.kernel->event.handle).second;
+  }
+
+  // Every launch takes the selection nearer. Under --kernel that holds only until --seq begins.
+  bool counts_all_launches() const {
+    return options_.kernels.empty() || trace_.filter.next_seq() < options_.seq.first;
+  }
+
+  bool is_far_off() const {
+    return options_.may_rest && counts_all_launches() && trace_.filter.launches_until_next() > kLeadUp;
+  }
+
+  // A selected launch needs its operator, which begins before kspy knows the kernel. The launches near a
+  // selection by number ask ever more often. Those operators that have had a selected launch never rest.
+  bool needs_all_operators() const {
+    constexpr std::uint64_t kFewMatches = 16, kMatchesOfStep = 2000;
+    if (!options_.may_rest || counts_all_launches()) return !is_far_off();
+    const bool is_counting = options_.every > 1 || trace_.filter.selected() == 0;
+    if (!is_counting) return needs_other_operators_;
+    return (has_met_kernel_ || options_.seq.first > 0) &&
+           trace_.filter.launches_until_next() < (needs_other_operators_ ? kMatchesOfStep : kFewMatches);
   }
 
   // Spares later launches the question, where that is sure to have the same answer.
@@ -261,9 +301,12 @@ class Watcher final : public collect::Observer {
       return launch.kernel->is_selected &&
              (call.graph == nullptr || launch.origin.hlo || filter.is_in_layer(launch));
     };
-    if (filter.is_over() || std::ranges::none_of(call.launches, may_be_selected)) return Action::kNeverAsk;
-    return call.graph == nullptr && !filter.is_in_place(call.launches.front()) ? Action::kNeverAskHere
-                                                                               : Action::kProceed;
+    if (filter.is_over()) return Action::kNeverAsk;
+    // Any launch may be the one to ask when the operators must wake.
+    if (is_far_off()) return Action::kProceed;
+    if (std::ranges::none_of(call.launches, may_be_selected)) return Action::kNeverAsk;
+    if (call.graph != nullptr || filter.is_in_place(call.launches.front())) return Action::kProceed;
+    return filter.is_in_layer(call.launches.front()) ? Action::kNeverAskInRanges : Action::kNeverAskInLayer;
   }
 
   Action begin(WatchedCall& call) {
@@ -354,7 +397,10 @@ class Watcher final : public collect::Observer {
   std::vector<std::unique_ptr<Part>> parts_;
   std::unordered_map<std::uint32_t, WatchedGemm> gemms_;  // By thread.
   std::string fault_;                                     // Why data is missing after the first.
-  bool has_met_kernel_ = false;                           // One that may be selected some time.
+
+  std::unordered_set<std::uint64_t> asked_kernels_;  // By handle.
+  bool has_met_kernel_ = false;                      // One that may be selected some time.
+  bool needs_other_operators_ = false;               // For a launch of that.
 };
 
 }  // namespace

@@ -146,6 +146,8 @@ struct CollectorPage {
   bool spins;        // Many launches wait for an answer, and for less time than it takes to wake a thread.
   bool records_stacks;
   bool records_python_stacks;
+  bool lets_operators_rest;
+  bool selects_layers;  // For a small capture.
   bool records_operators;
   bool records_tensors;
   bool records_times;

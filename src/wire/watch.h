@@ -15,11 +15,18 @@
 
 #include "base/ranges.h"
 #include "wire/events.h"
+#include "wire/settings.h"
 
 namespace kspy::wire {
 
 // A kernel that waits for its host, or for another GPU, must not hang the program.
 constexpr std::int64_t kWaitLimit = 10 * kSecond;
+
+// For the program's own kernels. A patience beyond the default says that those are long.
+inline std::int64_t stream_wait_limit() {
+  const std::int64_t patience = read_patience().value_or(kDefaultPatience);
+  return patience > kDefaultPatience ? patience : kWaitLimit;
+}
 
 // In the place of a slot's position, for the GEMM that the thread announced last.
 constexpr std::uint64_t kWatchedGemm = ~std::uint64_t{0};
@@ -46,9 +53,10 @@ struct WatchEvent {
 
 enum class Action : std::uint8_t {
   kProceed,
-  kNeverAsk,      // Proceed, and do so for every later launch of this kernel, or of this graph as it is.
-  kNeverAskHere,  // The same for launches from this layer, in these ranges, and in or outside a GEMM.
-  kFollow,        // Proceed, and report the call's end.
+  kNeverAsk,          // Proceed, and do so for every later launch of this kernel, or of this graph as it is.
+  kNeverAskInLayer,   // The same for launches from this layer.
+  kNeverAskInRanges,  // And for those in these ranges, and in or outside a GEMM.
+  kFollow,            // Proceed, and report the call's end.
   kWait,
   kRunPart,
   // These four are answered in the ring's bulk area.
@@ -94,8 +102,8 @@ constexpr std::uint32_t kNoScanJob = ~0U;
 // As Order::unwatched_until, it also says that no later launch needs its stack, its operator or its tensors.
 constexpr std::uint64_t kForGood = UINT64_MAX;
 
-// As Order::observed_launches: so many that a model's step is seldom longer, and all.
-constexpr std::uint32_t kLaunchesOfStep = 2000, kAllLaunches = UINT32_MAX;
+// As Order::observed_launches: for what may follow something new, and all.
+constexpr std::uint32_t kLaunchesAfterNews = 2000, kAllLaunches = UINT32_MAX;
 
 struct Order {
   Action action = Action::kProceed;
@@ -106,7 +114,7 @@ struct Order {
   std::uint32_t scan_job = kNoScanJob;
   // Launches need not ask while their cells, one for each kernel, end within this position of the ring.
   std::uint64_t unwatched_until = 0;
-  // At a launch's kBegin: ATen's operators may go unobserved after this many launches that did not ask.
+  // At a launch's kBegin: ATen's operators may rest once at least this many launches have not asked.
   std::uint32_t observed_launches = kAllLaunches;
 };
 

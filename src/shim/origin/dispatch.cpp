@@ -1,7 +1,5 @@
 #include "shim/origin/dispatch.h"
 
-#include <charconv>
-
 #include "binary/pytorch.h"
 #include "shim/loader/imports.h"
 #include "shim/origin/origin.h"
@@ -10,9 +8,8 @@
 namespace kspy::shim {
 namespace {
 
-// What the records need of an operator. The last is for any call but one of ATen's operators, and has no
-// rest.
-enum class Need : std::uint8_t { kNothing, kName, kNameAndOutputs, kNameAndInputs, kEverything, kAlways };
+// What the records need of an operator.
+enum class Need : std::uint8_t { kNothing, kName, kNameAndOutputs, kNameAndInputs, kEverything };
 
 // clang-format off
 // These lists have the names of at::_ops, which end with the overload.
@@ -37,13 +34,8 @@ constexpr auto kInPlace = std::to_array<std::string_view>({
 
 // For a mangled name, such as that of at::_ops::view::call.
 Need need_of(std::string_view symbol) {
-  constexpr std::string_view kNamespace = "_ZN2at4_ops";
-  if (!symbol.starts_with(kNamespace)) return Need::kAlways;
-  std::size_t length = 0;
-  const std::string_view rest =
-      std::from_chars(symbol.data() + kNamespace.size(), symbol.data() + symbol.size(), length).ptr;
-  if (length > rest.size() || !rest.substr(length).starts_with("4callE")) return Need::kAlways;
-  const auto is_in = [&](const auto& names) { return std::ranges::count(names, rest.substr(0, length)) > 0; };
+  const std::string_view name = aten_name_in(symbol);
+  const auto is_in = [&](const auto& names) { return std::ranges::count(names, name) > 0; };
   if (is_in(kViews)) return Need::kNothing;
   if (is_in(kForwarders)) return Need::kName;
   if (is_in(kShapers)) return Need::kNameAndOutputs;
@@ -67,12 +59,13 @@ Need need_at(const void* address) {
   for (const auto& [bytes, need] : *dispatch.operators) {
     if (number_of(address) - number_of(bytes.data()) < bytes.size()) return need;
   }
-  return Need::kAlways;
+  return Need::kEverything;
 }
 
 struct DispatchSite {
   const void* handle;  // The return address.
   Need need = need_at(handle);
+  AtenOperator* aten = aten_operator_at(handle);
   // An operator whose kernel has been replaced should show that before it loses its inputs.
   std::atomic<int> trials_left = 16;
 };
@@ -115,11 +108,8 @@ StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
   const void* caller = __builtin_return_address(0);
   DispatchSite* known = dispatch_sites.find(caller);
   DispatchSite& site = known != nullptr ? *known : add_dispatch_site(caller);
-  constexpr std::uint8_t kBackwardNode = 1;
-  if (are_operators_resting() && (site.need != Need::kAlways || scope == kBackwardNode)) {
-    answer->has_value = 0;
-    if (scope != kBackwardNode) thread_origin().tensors.lose_forward();
-  } else if (site.need == Need::kNothing) {
+  if (are_operators_resting() && rest(*answer, caller, site.aten, site.need == Need::kNothing)) return answer;
+  if (site.need == Need::kNothing) {
     spare_view(*answer);
   } else if (site.need == Need::kNameAndInputs) {
     answer->needs_outputs = 0;
@@ -154,7 +144,7 @@ void observe_less(const LoadedObject& library, OnStart* on_start) {
 
   // The library calls its own operators through imports too.
   const std::vector<Import> imports = imports_of(library, [](std::string_view symbol) {
-    return symbol == kGetStepCallbacks || need_of(symbol) != Need::kAlways;
+    return symbol == kGetStepCallbacks || need_of(symbol) != Need::kEverything;
   });
   auto* operators = new std::vector<OperatorCode>();
   for (const Import& import : imports) {

@@ -49,28 +49,20 @@ void make_call_and_hide_step(Words call, std::uint8_t scope) {
   const std::uintptr_t offset = number_of(__builtin_return_address(0)) - number_of(engine.thread_main.data());
   if (offset >= engine.thread_main.size() || !callbacks_of(call).has_only(engine.on_start)) return;
   callbacks_of(call).count = 0;
-  if (!are_operators_resting()) thread_origin().engine_step.hidden_call = call;
-}
-
-const std::string& name_of_step(Words node, EngineStep& step) {
-  const auto* vtable = reinterpret_cast<GetName* const*>(node[0]);
-  if (vtable == step.plain_class) return step.plain_name;
-  GetName* get_name = vtable[engine.name_index];
-  TorchString name;
-  get_name(&name, node);
-  step.name.assign("autograd::engine::evaluate_function: ").append(name.text, name.size);
-  if (static_cast<void*>(name.text) != name.room.data()) engine.sized_delete(name.text, name.room[0] + 1);
-  // Such a node, as AccumulateGrad is, demangles its class each time.
-  if (get_name == engine.name_of_class) {
-    step.plain_class = vtable;
-    step.plain_name = step.name;
-  }
-  return step.name;
+  EngineStep& step = thread_origin().engine_step;
+  step.hidden_call = call;
+  step.is_resting = are_operators_resting();
 }
 
 void start_step_and_evaluate(void* self, void* task, Words node, void* inputs, void* queue) {
-  EngineStep& step = thread_origin().engine_step;
-  if (const Words call = std::exchange(step.hidden_call, nullptr)) {
+  ThreadOrigin& origin = thread_origin();
+  EngineStep& step = origin.engine_step;
+  const Words call = std::exchange(step.hidden_call, nullptr);
+  origin.hidden.node = nullptr;
+  if (call != nullptr && step.is_resting) {
+    origin.hidden = {true, node, __builtin_dwarf_cfa(),
+                     reinterpret_cast<const void*>(engine.evaluate_function)};
+  } else if (call != nullptr) {
     const std::string& name = name_of_step(node, step);
     // PyTorch ends only a call that it has started, and `on_start` would find no name in this one.
     callbacks_of(call).count = 1;
@@ -135,6 +127,22 @@ void spare_rebuilding(const LoadedObject& library, const std::vector<Import>& im
 }
 
 }  // namespace
+
+const std::string& name_of_step(Words node, EngineStep& step) {
+  const auto* vtable = reinterpret_cast<GetName* const*>(node[0]);
+  if (vtable == step.plain_class) return step.plain_name;
+  GetName* get_name = vtable[engine.name_index];
+  TorchString name;
+  get_name(&name, node);
+  step.name.assign(kStepPrefix).append(name.text, name.size);
+  if (static_cast<void*>(name.text) != name.room.data()) engine.sized_delete(name.text, name.room[0] + 1);
+  // Such a node, as AccumulateGrad is, demangles its class each time.
+  if (get_name == engine.name_of_class) {
+    step.plain_class = vtable;
+    step.plain_name = step.name;
+  }
+  return step.name;
+}
 
 void spare_engine(const LoadedObject& library, OnStart* on_start, BeginCall* begin_call) {
   using namespace binary::torch_symbol;

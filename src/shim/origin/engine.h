@@ -18,4 +18,10 @@ using BeginCall = void(Words call, std::string_view name);
 // Call once, after adding the observer. Each part is left out if the library lacks what it needs.
 void spare_engine(const LoadedObject& library, OnStart* on_start, BeginCall* begin_call);
 
+constexpr std::string_view kStepPrefix = "autograd::engine::evaluate_function: ";
+
+struct EngineStep;
+// What the engine calls its step for that node. It is valid until the next call.
+const std::string& name_of_step(Words node, EngineStep& step);
+
 }  // namespace kspy::shim

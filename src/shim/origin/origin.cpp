@@ -3,6 +3,7 @@
 
 #include "shim/origin/dispatch.h"
 #include "shim/state/driver.h"
+#include "shim/watch/places.h"
 
 namespace kspy::shim {
 namespace {
@@ -81,6 +82,23 @@ void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasio
   send_origin_event(ring, origin, occasion);
 }
 
+// For a launch that may be selected, in the place of the origin that has just been sent.
+[[gnu::cold]] void send_hidden_operators(wire::RingWriter& ring, ThreadOrigin& origin,
+                                         wire::Occasion occasion) {
+  constexpr std::uint64_t kRoomOfLaunch = 8192;
+  if (ring.head() + kRoomOfLaunch < ring.unwatched_until()) return;
+  ThreadOrigin whole;
+  if (!add_hidden_operators(origin, whole)) return;
+  send_origin_event(ring, whole, occasion);
+  origin.has_changed = true;
+}
+
+// A small capture wants Python's stack only for its own launches.
+bool is_ruled_out(const wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
+  return ring.collector().records_python_stacks && !ring.collector().records_stacks &&
+         is_never_watched != nullptr && (*is_never_watched || is_in_ruled_out_layer());
+}
+
 void report_backward(wire::Occasion occasion) {
   // This must not connect, because the backward pass may run on the CPU.
   wire::RingWriter* ring = has_origins() ? connected_ring() : nullptr;
@@ -88,6 +106,7 @@ void report_backward(wire::Occasion occasion) {
   if (ring == nullptr || thread_origin().runs_backward) return;
   thread_origin().has_changed = true;
   send_if_changed(*ring, thread_origin(), occasion, !is_selection_over(*ring));
+  ++backward_changes;
 }
 
 }  // namespace
@@ -97,11 +116,12 @@ ThreadOrigin& thread_origin() { return own_origin != nullptr ? *own_origin : mak
 void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
   ThreadOrigin& origin = thread_origin();
   const bool is_wanted = !is_left_out(ring, is_never_watched);
-  send_if_changed(ring, origin,
-                  origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch,
-                  is_wanted);
+  const wire::Occasion occasion =
+      origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch;
   if (ring.collector().records_tensors)
     is_wanted ? origin.tensors.send_scope(ring) : origin.tensors.skip_scope();
+  send_if_changed(ring, origin, occasion, is_wanted && !is_ruled_out(ring, is_never_watched));
+  if (origin.hidden.may_be_open && is_wanted) send_hidden_operators(ring, origin, occasion);
   if (origin.operators.empty()) return;
   // An operator's events take more of the ring than the launch's own prefetch covers.
   constexpr std::size_t kOperatorBytes = 1536;

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "shim/link/connection.h"
+#include "shim/origin/resting.h"
 #include "shim/origin/xla.h"
 #include "shim/tensors/tensors.h"
 #include "wire/annotations.h"
-#include "wire/watch.h"
 
 namespace kspy::shim {
 
@@ -27,6 +27,7 @@ struct Operator {
 // For the call in which the autograd engine evaluates a node: see engine.h.
 struct EngineStep {
   Words hidden_call = nullptr;
+  bool is_resting = false;  // Then that call stays hidden.
   std::string name;
   // The last class of nodes that had no name of its own, and the name of its steps.
   const void* plain_class = nullptr;
@@ -43,6 +44,7 @@ struct ThreadOrigin {
   WordScratch shapes;
   ThreadTensors tensors;
   EngineStep engine_step;
+  HiddenCalls hidden;
 
   // What the collector was last told.
   bool has_changed = true;
@@ -55,25 +57,6 @@ struct ThreadOrigin {
 
 // Made on first use, and freed when the thread ends.
 ThreadOrigin& thread_origin();
-
-// While a small capture is far from its selection, ATen's operators go unobserved, since observing them costs
-// most of what --tensors does. This counts down to that rest. See wire::Order::observed_launches.
-inline std::atomic<std::uint32_t> observed_launches = wire::kAllLaunches;
-
-inline bool are_operators_resting() { return observed_launches.load(std::memory_order_relaxed) == 0; }
-
-inline void count_unasked_launch() {
-  std::uint32_t left = observed_launches.load(std::memory_order_relaxed);
-  if (left != 0 && left != wire::kAllLaunches) observed_launches.compare_exchange_strong(left, left - 1);
-}
-
-// The program has begun something new, which may lead to a selected kernel.
-inline void wake_operators() {
-  std::uint32_t left = observed_launches.load(std::memory_order_relaxed);
-  while (left < wire::kLaunchesOfStep &&
-         !observed_launches.compare_exchange_weak(left, wire::kLaunchesOfStep)) {
-  }
-}
 
 [[gnu::noinline]] void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched);
 

@@ -61,7 +61,7 @@ Turn::Turn(const wire::RingWriter* ring) {
   lock_ = std::unique_lock(turn_mutex, std::defer_lock);
   while (!was_refused_ && !lock_.try_lock_for(std::chrono::milliseconds(50))) {
     const std::int64_t since = turn_blocked_since;
-    was_refused_ = since != 0 && now_ns() - since > wire::kWaitLimit;
+    was_refused_ = since != 0 && now_ns() - since > wire::stream_wait_limit();
   }
   if (lock_) ++depth_of(Lock::kTurn);
 }

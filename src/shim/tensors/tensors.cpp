@@ -4,6 +4,7 @@
 #include "shim/python/objects.h"
 #include "shim/python/triton.h"
 #include "shim/state/driver.h"
+#include "shim/watch/places.h"
 
 namespace kspy::shim {
 namespace {
@@ -53,6 +54,7 @@ void ThreadTensors::note_forward(wire::RingWriter& ring, std::int64_t sequence) 
   last_sequence_ = sequence;
   if (!std::exchange(may_have_new_layer_, false) || forward_layer_ == layer_.path) return;
   forward_layer_ = layer_.path;
+  if (ring.collector().selects_layers) note_layer_of_nodes({torch.thread_id(), sequence}, layer_.path);
   ring.send(wire::EventKind::kForward, wire::ForwardEvent{{torch.thread_id(), sequence}, layer_.path.size()},
             layer_.path);
 }
@@ -135,14 +137,9 @@ void ThreadTensors::send_scope(wire::RingWriter& ring) {
   // tell.
   const bool is_recomputed =
       (serves_backward_ && layer_.is_in_module) || (!calls_.empty() && calls_.back().is_recomputed);
-  const wire::ScopeEvent event{is_recomputed ? wire::Sequence() : node(),
-                               thread_id(),
-                               size_of(calls_),
-                               is_new ? 1U : 0U,
-                               size_of(inputs),
-                               size_of(passed),
-                               size_of(schema_),
-                               size_of(layer_.path)};
+  scope_node_ = is_recomputed ? wire::Sequence() : node();
+  const wire::ScopeEvent event{scope_node_,     thread_id(),     size_of(calls_),  is_new ? 1U : 0U,
+                               size_of(inputs), size_of(passed), size_of(schema_), size_of(layer_.path)};
   ring.send(wire::EventKind::kScope, event, inputs, passed, schema_, layer_.path);
 }
 

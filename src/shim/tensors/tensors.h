@@ -34,10 +34,11 @@ class ThreadTensors {
     return node().thread == 0 || is_grad_enabled();
   }
 
-  // As of the last send_scope(). Null in a backward pass, where only the collector knows the layer.
-  const std::string* forward_layer() const {
-    return serves_backward_ || node().thread != 0 ? nullptr : &layer_.path;
-  }
+  bool is_within_operator() const { return !calls_.empty() && calls_.back().is_within_operator; }
+
+  // As of the last send_scope(). The layer is the node's, if there is one.
+  wire::Sequence scope_node() const { return scope_node_; }
+  const std::string& scope_layer() const { return layer_.path; }
 
   // Call for an operator that goes unobserved, so that its backward node does not get an earlier one's layer.
   void lose_forward();
@@ -61,7 +62,6 @@ class ThreadTensors {
     bool has_helpers = false;  // An operator within it has launched a kernel, or written in place.
   };
 
-  bool is_within_operator() const { return !calls_.empty() && calls_.back().is_within_operator; }
   wire::Sequence node() const { return calls_.empty() ? wire::Sequence() : calls_.back().node; }
   void look_at_python(wire::RingWriter& ring, FunctionRef<bool> may_take_gil);
   void note_forward(wire::RingWriter& ring, std::int64_t sequence);
@@ -71,6 +71,7 @@ class ThreadTensors {
   WordScratch inputs_, outputs_;
   Scratch<char> schema_;
   Layer layer_;
+  wire::Sequence scope_node_{};
   std::optional<std::string> forward_layer_;  // The last that a ForwardEvent has had.
   std::int64_t last_sequence_ = 0;
   std::uint64_t allocations_ = 0;

@@ -10,6 +10,7 @@
 #include "shim/probes/scans.h"
 #include "shim/watch/graph_parts.h"
 #include "shim/watch/hash_pages.h"
+#include "shim/watch/places.h"
 
 // `kspy debug` has a breakpoint on the function, and reads the variable there.
 #pragma GCC visibility push(default)
@@ -145,7 +146,8 @@ std::int32_t wait_for_stream(CUstream stream) {
   if (known != CUDA_SUCCESS) return known;
   const StreamKey key = key_of(stream);
   const bool was_stuck = ColdSection().state<StuckStreams>().erase(key) > 0;
-  const std::int32_t status = poll_stream(stream, was_stuck ? 0 : wire::kWaitLimit);
+  static const std::int64_t limit = wire::stream_wait_limit();
+  const std::int32_t status = poll_stream(stream, was_stuck ? 0 : limit);
   if (status == wire::kWaitTimedOut) ColdSection().state<StuckStreams>().insert(key);
   return status;
 }
@@ -158,27 +160,6 @@ struct WatchedGraph {
   std::atomic<std::uint64_t> kernels = 0;
 };
 constinit HandleMap<WatchedGraph> watched_graphs;
-
-// Stands for all that --layer, --range and --gemm go by. 0 where the collector knows more than the thread: in
-// a backward pass, in XLA's operations, and in compiled code, whose weights tell its layer.
-std::uint64_t place_of_launch() {
-  const ThreadOrigin& origin = thread_origin();
-  const std::string* layer = origin.tensors.forward_layer();
-  const std::string_view operators(origin.operator_names.begin(), origin.operator_names.end());
-  if (layer == nullptr || origin.runs_backward || is_in_xla(origin.ranges) ||
-      operators.find("Compiled") != std::string_view::npos)
-    return 0;
-  std::uint64_t place = this_thread.in_gemm ? 2 : 1;
-  for (const std::string* text : {layer, &origin.started_ranges, &origin.pushed_ranges})
-    place = place * 0x9E3779B97F4A7C15 + std::hash<std::string>()(*text);
-  return place;
-}
-
-// The places that have had kNeverAskHere. One that has lost its cell to another asks again.
-std::atomic<std::uint64_t>& cell_of_place(std::uint64_t place) {
-  static constinit std::array<std::atomic<std::uint64_t>, 8192> places{};
-  return places[place % places.size()];
-}
 
 class Watch {
  public:
@@ -235,12 +216,15 @@ class Watch {
     if (is_launch && turn_.is_held()) prepare_context();
     if (is_launch && (*is_never_watched || position_ + kernels * wire::kCellBytes <= ring_.unwatched_until()))
       return count_unasked_launch(), wire::Action::kProceed;
-    const std::uint64_t place = is_launch && graph_ == nullptr && turn_.is_held() ? place_of_launch() : 0;
-    if (place != 0 && cell_of_place(place) == place) return count_unasked_launch(), wire::Action::kProceed;
+    const bool has_place = is_launch && graph_ == nullptr && turn_.is_held();
+    if (has_place && (is_in_ruled_out_layer() || is_in_ruled_out_ranges()))
+      return count_unasked_launch(), wire::Action::kProceed;
     const wire::Action action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
     if (ring_.unwatched_until() == wire::kForGood) stop_observing_operators();
     if (action == wire::Action::kNeverAsk && is_launch) *is_never_watched = true;
-    if (action == wire::Action::kNeverAskHere && place != 0) cell_of_place(place) = place;
+    if (action == wire::Action::kNeverAskInLayer && has_place) rule_out_layer();
+    if (action == wire::Action::kNeverAskInRanges && has_place) rule_out_ranges();
+    if (action == wire::Action::kFollow && has_place) keep_observing_operators();
     return action;
   }
 
@@ -304,7 +288,8 @@ class Watch {
       const wire::Order order = wire::take<wire::Order>(reply).value_or(wire::Order());
       if (order.scan_job != wire::kNoScanJob) scan_job_ = order.scan_job;
       if (order.unwatched_until != 0) ring_.unwatched_until() = order.unwatched_until;
-      if (moment == wire::Moment::kBegin) observed_launches = order.observed_launches;
+      if (moment == wire::Moment::kBegin && position_ < wire::kWatchedTransfer)
+        take_observed_launches(order.observed_launches);
       if (order.action == wire::Action::kStopDebugger) {
         kspy_debugger_symbol = reinterpret_cast<const char*>(reply.data());
         kspy_debugger_stop();
