@@ -5,6 +5,13 @@
 
 namespace kspy {
 
+// The least range that has both. An empty one counts for nothing.
+inline ByteRange hull_of(ByteRange one, ByteRange other) {
+  if (one.size == 0 || other.size == 0) return one.size == 0 ? other : one;
+  const std::uint64_t first = std::min(one.address, other.address);
+  return {first, std::max(one.end(), other.end()) - first};
+}
+
 enum class Neighbours : bool { kStayApart, kJoin };
 
 // In order. Ranges that overlap become one. Neighbours are those that only touch.

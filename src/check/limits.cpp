@@ -18,6 +18,8 @@ constexpr std::uint64_t kRegisterUnit = 8, kThreadUnit = 128;
 
 constexpr std::string_view kAxes = "xyz";
 
+using record::volume_of;
+
 std::string with_commas(std::uint64_t number) {
   std::string digits = std::to_string(number);
   for (std::size_t at = digits.size(); at > 3; at -= 3) digits.insert(at - 3, ",");
@@ -25,12 +27,6 @@ std::string with_commas(std::uint64_t number) {
 }
 
 std::string extents_text(const Dim3& extents) { return fmt::format("({})", fmt::join(extents, ", ")); }
-
-std::uint64_t volume_of(const Dim3& extents) {
-  std::uint64_t volume = 0;
-  return __builtin_mul_overflow(std::uint64_t{extents[0]} * extents[1], extents[2], &volume) ? UINT64_MAX
-                                                                                             : volume;
-}
 
 std::uint64_t in_units(std::uint64_t number, std::uint64_t unit) { return (number + unit - 1) / unit * unit; }
 

@@ -11,7 +11,10 @@
 
 namespace kspy::record {
 
-constexpr int kCaptureFormat = 1;
+// The second has pieces with `rows`. A capture that cannot have those keeps the first.
+constexpr int kFirstCaptureFormat = 1, kCaptureFormat = 2;
+// In all of a capture's pieces that have `rows`.
+constexpr std::uint64_t kMaxPackedRows = std::uint64_t{1} << 22;
 
 // Whether a word could point to a GPU's memory or code, or to the host's.
 constexpr bool could_be_address(std::uint64_t word) { return word >> 32 != 0 && word >> 48 == 0; }
@@ -32,12 +35,18 @@ struct Range {
 struct Piece : Range {
   std::optional<std::uint64_t> at;
   std::string hash;
+  std::optional<std::uint64_t> rows, pitch;
 
   static constexpr std::string_view kName = "piece";
   static constexpr void fields(auto& field) {
     Range::fields(field);
     field("at", &Piece::at, kIfSet, "Where it is in the memory file. Absent if it is all zeros");
     field("hash", &Piece::hash, kIfSet, "Of its bytes", kHash);
+    field("rows", &Piece::rows, kIfSet);
+    field("pitch", &Piece::pitch, kIfSet,
+          "Its bytes are that many equal rows, which begin `pitch` bytes apart on the GPU. A result with "
+          "such a "
+          "piece has no other, and stands for those rows");
   }
 };
 
@@ -131,20 +140,21 @@ struct Operation : Transfer {
 };
 
 struct Capture : Record {
-  std::int64_t format = kCaptureFormat;
+  std::int64_t format = kFirstCaptureFormat;
   std::string file;
 
   static constexpr std::string_view kType = "capture", kWhen = "Opens a process's capture";
   static constexpr void fields(auto& field) {
     Record::fields(field);
-    field("format", &Capture::format, kNeeded, "1", kFirstFormat);
+    field("format", &Capture::format, kNeeded, "1, or 2 if its pieces may have `rows`",
+          Values{.rule = R"("minimum": 1, "maximum": 2)"});
     field("file", &Capture::file, kNeeded, "Its memory file");
   }
 };
 
 struct Region : Record, Range {
   std::optional<std::uint32_t> module;
-  std::string symbol;
+  std::string symbol, dtype;
 
   static constexpr std::string_view kType = "region", kWhen = "Memory comes into being, filled with zeros";
   static constexpr void fields(auto& field) {
@@ -152,6 +162,7 @@ struct Region : Record, Range {
     Range::fields(field);
     field("module", &Region::module, kIfSet);
     field("symbol", &Region::symbol, kIfSet, "For a module's variable");
+    field("dtype", &Region::dtype, kIfSet, "Of a tensor that only a pointer in memory leads to");
   }
 };
 

@@ -8,6 +8,8 @@
 #include <set>
 
 #include "base/text.h"
+#include "binary/mapped_file.h"
+#include "log/content_store.h"
 #include "log/line_reader.h"
 #include "record/attributes.h"
 #include "record/reader.h"
@@ -19,11 +21,50 @@ namespace fs = std::filesystem;
 
 constexpr std::uint64_t kMaxSize = std::uint64_t{1} << 40;
 constexpr Address kAddressLimit{std::uint64_t{1} << 57};
+constexpr std::uint64_t kMaxPackedBytes = 65536;
 constexpr std::size_t kMaxParamBytes = 33 * 1024;
 constexpr std::size_t kMaxBlindSpotsListed = 5;
 
 std::runtime_error damaged(const std::string& how) {
   return std::runtime_error("the capture is damaged: " + how);
+}
+
+bool is_packed(const Piece& piece) { return piece.rows.has_value(); }
+
+// Each has its hash, even if it is zeros. If the whole is damaged, they get its hash, which none of them has.
+std::vector<Piece> rows_of(const Piece& whole, binary::Bytes memory_file) {
+  const std::vector<std::byte> zeros(whole.at ? 0 : whole.size);
+  const binary::Bytes bytes = whole.at ? memory_file.subspan(*whole.at, whole.size) : binary::Bytes(zeros);
+  const bool is_intact = !whole.at || log::content_hash(bytes) == whole.hash;
+  const std::uint64_t size = whole.size / *whole.rows;
+  std::vector<Piece> rows(*whole.rows);
+  for (std::uint64_t row = 0; row < rows.size(); ++row) {
+    rows[row] = {{Address(whole.bytes().address + row * *whole.pitch), size},
+                 whole.at ? std::optional(*whole.at + row * size) : std::nullopt,
+                 is_intact ? log::content_hash(bytes.subspan(row * size, size)) : whole.hash};
+  }
+  return rows;
+}
+
+void unpack_rows(Captured& capture) {
+  const binary::MappedFile file(capture.memory_file);
+  for (Captured::Event& event : capture.events) {
+    if (auto* contents = std::get_if<Contents>(&event)) {
+      for (const Piece& piece : std::exchange(contents->pieces, {}))
+        std::ranges::move(is_packed(piece) ? rows_of(piece, file.bytes()) : std::vector{piece},
+                          std::back_inserter(contents->pieces));
+    }
+    auto* step = std::get_if<Step>(&event);
+    if (step == nullptr) continue;
+    for (Result& result : std::exchange(step->results, {})) {
+      if (!result.pieces || std::ranges::none_of(*result.pieces, is_packed)) {
+        step->results.push_back(std::move(result));
+        continue;
+      }
+      for (const Piece& row : rows_of(result.pieces->front(), file.bytes()))
+        step->results.push_back({{row.address, row.size}, row.hash, {{row}}});
+    }
+  }
 }
 
 // What the log says of one process.
@@ -75,6 +116,7 @@ class CapturedProcess {
         throw damaged(capture_.memory_file.string() + " is cut short");
     }
     check_launches();
+    if (packed_rows_ > 0) unpack_rows(capture_);
     return std::move(capture_);
   }
 
@@ -104,10 +146,15 @@ class CapturedProcess {
     require<&Range::size>(range.size <= kMaxSize);
   }
 
-  void check(const std::vector<Piece>& pieces) const {
+  void check(const std::vector<Piece>& pieces) {
     for (const Piece& piece : pieces) {
       check(piece);
       require<&Piece::at>(piece.at <= kMaxSize);
+      if (!piece.rows) continue;
+      require<&Piece::rows>(piece.rows > 0U && piece.size % *piece.rows == 0 &&
+                            piece.size <= kMaxPackedBytes && *piece.rows <= kMaxPackedRows - packed_rows_);
+      require<&Piece::pitch>(piece.pitch >= piece.size / *piece.rows && piece.pitch <= UINT32_MAX);
+      packed_rows_ += *piece.rows;
     }
   }
 
@@ -150,13 +197,14 @@ class CapturedProcess {
     }
   }
 
-  void complete(Step& step) const {
+  void complete(Step& step) {
     for (Operation& operation : step.operations) {
       if (operation.is_launch()) {
         check_launch(operation);
       } else if (operation.is_upload()) {
         require_all<&Operation::pieces>(operation);
         check(*operation.pieces);
+        require<&Operation::pieces>(std::ranges::none_of(*operation.pieces, is_packed));
       } else {
         complete_transfer(operation);
       }
@@ -164,7 +212,9 @@ class CapturedProcess {
     for (const Range& buffer : step.buffers) check(buffer);
     for (const Result& result : step.results) {
       check(result);
-      if (result.pieces) check(*result.pieces);
+      if (!result.pieces) continue;
+      check(*result.pieces);
+      require<&Result::pieces>(result.pieces->size() == 1 || std::ranges::none_of(*result.pieces, is_packed));
     }
     for (const Result& result : step.checks) check(result);
   }
@@ -222,6 +272,7 @@ class CapturedProcess {
   const Reader& reader_;
   Captured capture_;  // Its paths are as the records give them, until finish().
   bool has_ended_ = false;
+  std::uint64_t packed_rows_ = 0;
   std::optional<std::uint64_t> event_count_;
   std::optional<std::size_t> events_before_gap_;
   std::set<std::uint64_t> launched_;  // The `seq` of each launch that may have run.

@@ -9,7 +9,8 @@
 namespace kspy::record {
 
 // Every operation has the fields of its kind, so their optionals can be used unchecked. A copy or a memset
-// also has `rows`, `slices`, `element_size` and each side's pitches, which a capture may leave out.
+// also has `rows`, `slices`, `element_size` and each side's pitches, which a capture may leave out. A piece
+// or a result that had `rows` has become one for each row.
 struct Captured {
   struct Code {
     std::string symbol, architecture;

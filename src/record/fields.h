@@ -39,6 +39,13 @@ enum class Address : std::uint64_t { kNull };
 
 using Dim3 = std::array<std::uint32_t, 3>;
 
+// UINT64_MAX if it is more.
+inline std::uint64_t volume_of(const Dim3& extents) {
+  std::uint64_t volume = 0;
+  return __builtin_mul_overflow(std::uint64_t{extents[0]} * extents[1], extents[2], &volume) ? UINT64_MAX
+                                                                                             : volume;
+}
+
 // Text stands for what JSON has no number for: a pointer, an integer beyond 2^53, NaN or an infinity.
 using Scalar = std::variant<std::monostate, bool, std::int64_t, float, double, std::string_view>;
 

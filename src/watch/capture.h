@@ -11,11 +11,11 @@ namespace kspy::watch {
 
 inline record::Range describe(ByteRange range) { return {record::Address(range.address), range.size}; }
 
-// The error's name, if the GPU has failed in this call.
+// The driver's name of the error, if the GPU has failed in this call. A replay has no runtime.
 inline std::string fault_in(const WatchedCall& call) {
   const Launch* launch = call.launches.empty() ? nullptr : &call.launches.front();
   if (launch == nullptr || !launch->observation || launch->observation->fault_status == 0) return "";
-  return collect::status_name(launch->event.call.api, launch->observation->fault_status);
+  return collect::status_name(wire::Api::kCuLaunchKernel, launch->observation->fault_status);
 }
 
 // The members that take memory throw CannotRead once there is no room for it.
@@ -55,15 +55,23 @@ class CaptureWriter {
     }
   }
 
-  void add_region(ByteRange range, std::optional<std::uint32_t> module = {}, const std::string& symbol = {}) {
-    add_event(record::Region{{}, describe(range), module, symbol});
+  void add_region(ByteRange range, std::optional<std::uint32_t> module = {}, const std::string& symbol = {},
+                  const std::string& dtype = {}) {
+    add_event(record::Region{{}, describe(range), module, symbol, dtype});
   }
 
   void add_contents(const std::vector<ByteRange>& ranges, const MemoryMirror& source) {
     constexpr std::size_t kPiecesInARecord = 1024;
     constexpr std::uint64_t kMostAtOnce = kPiecesInARecord * wire::kPageBytes;
     record::Contents contents;
-    for (const ByteRange& range : ranges) {
+    for (std::span rest(ranges); !rest.empty();) {
+      if (contents.pieces.size() >= kPiecesInARecord) add_event(std::exchange(contents, {}));
+      if (std::optional<record::Piece> rows = take_rows(rest, source)) {
+        contents.pieces.push_back(std::move(*rows));
+        continue;
+      }
+      const ByteRange range = rest.front();
+      rest = rest.subspan(1);
       // The cuts are at multiples, so that the pieces are whole pages whatever comes before them.
       for (std::uint64_t at = range.address, end = 0; at < range.end(); at = end) {
         end = std::min(range.end(), (at / kMostAtOnce + 1) * kMostAtOnce);
@@ -94,11 +102,21 @@ class CaptureWriter {
                 const std::vector<ByteRange>& checks = {}) {
     // Steps behind a gap could not be replayed.
     if (trace_.log.has_overflowed()) throw CannotRead("its log has run out of room");
-    for (const ByteRange& range : results) {
+    // A replay can do without these bytes, so they leave room for those that it needs.
+    const auto has_room = [&](std::uint64_t size) {
+      return file_size_ + size <= trace_.options.max_capture / 2;
+    };
+    for (std::span rest(results); !rest.empty();) {
+      if (const auto rows = has_room(wire::kPageBytes) ? take_rows(rest, mirror_) : std::nullopt) {
+        const std::string hash =
+            rows->at ? rows->hash : log::content_hash(std::vector<std::byte>(rows->size));
+        step.results.push_back({{rows->address, rows->size}, hash, {{*rows}}});
+        continue;
+      }
+      const ByteRange range = rest.front();
+      rest = rest.subspan(1);
       record::Result& result = step.results.emplace_back(describe(range), mirror_.hash_of(range));
-      // A replay can do without these bytes, so they leave room for those that it needs.
-      if (file_size_ + range.size <= trace_.options.max_capture / 2)
-        add_pieces(range, mirror_, result.pieces.emplace());
+      if (has_room(range.size)) add_pieces(range, mirror_, result.pieces.emplace());
     }
     for (const ByteRange& range : checks) step.checks.push_back({describe(range), mirror_.hash_of(range)});
     add_event(std::move(step));
@@ -205,7 +223,9 @@ class CaptureWriter {
     if (!std::exchange(is_opened_, true)) {
       const std::string path = trace_.options.capture + "/" + file_name_;
       file_ = Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-      trace_.add(record::Capture{.file = file_name_});
+      trace_.add(
+          record::Capture{.format = may_pack_rows() ? record::kCaptureFormat : record::kFirstCaptureFormat,
+                          .file = file_name_});
     }
     trace_.add(std::move(record));
   }
@@ -242,6 +262,32 @@ class CaptureWriter {
       zeros = {zeros.end() + bytes.size(), 0};
     });
     if (zeros.size > 0) pieces.push_back({describe(zeros)});
+  }
+
+  bool may_pack_rows() const { return trace_.options.has_small_capture(); }
+
+  // Takes the first ranges as one piece, if they are short and alike. The records of a strided view's rows
+  // would otherwise outweigh their bytes.
+  std::optional<record::Piece> take_rows(std::span<const ByteRange>& ranges, const MemoryMirror& source) {
+    constexpr std::size_t kLeastRows = 3;
+    if (!may_pack_rows() || ranges.size() < kLeastRows || ranges[0].size == 0) return std::nullopt;
+    const auto [first, size] = ranges[0];
+    const std::uint64_t pitch = ranges[1].address - first;
+    const std::uint64_t most =
+        std::min({ranges.size(), wire::kPageBytes / size, record::kMaxPackedRows - packed_rows_});
+    std::size_t rows = 0;
+    while (rows < most && ranges[rows] == ByteRange{first + rows * pitch, size}) ++rows;
+    if (rows < kLeastRows || pitch <= size || pitch > UINT32_MAX) return std::nullopt;
+    std::vector<std::byte> bytes;
+    for (const ByteRange& row : ranges.first(rows))
+      source.read(row, [&](wire::Bytes part) { bytes.insert(bytes.end(), part.begin(), part.end()); });
+    ranges = ranges.subspan(rows);
+    packed_rows_ += rows;
+    record::Piece piece{describe({first, bytes.size()}), {}, {}, rows, pitch};
+    if (MemoryMirror::is_zeros(bytes)) return piece;
+    piece.hash = log::content_hash(bytes);
+    piece.at = store(bytes, piece.hash);
+    return piece;
   }
 
   std::vector<std::string> not_held_of(std::span<const Launch> launches) {
@@ -382,7 +428,7 @@ class CaptureWriter {
   bool is_opened_ = false;
   std::uint64_t events_ = 0;
   Fd file_;
-  std::uint64_t file_size_ = 0;
+  std::uint64_t file_size_ = 0, packed_rows_ = 0;
   std::unordered_map<std::string, std::uint64_t> place_by_hash_;
   std::set<std::string> obstacles_;
   std::set<std::uint64_t> textures_;

@@ -96,12 +96,7 @@ void send_kernel(const Launch& launch, wire::PartNode node, wire::Bytes dependen
                    std::as_bytes(std::span(offsets)), launch.params});
 }
 
-}  // namespace
-
-std::string why_not_split(const WatchedCall& call, const collect::TraceOptions& options) {
-  if (options.locate || options.scans() || options.time)
-    return "the other options need the graph's own replay";
-  std::vector<Place> places = places_of(call);
+std::string why_not_split(const WatchedCall& call, std::vector<Place>& places) {
   if (places.empty() || !std::ranges::all_of(call.graph->nodes, can_be_rebuilt))
     return "kspy cannot make one of its nodes anew";
   // A cut at a kernel with nodes beside it puts those in different parts, where one could spin for ever.
@@ -117,9 +112,15 @@ std::string why_not_split(const WatchedCall& call, const collect::TraceOptions& 
                      selected->kernel->name.label, waiting == selected ? "it" : waiting->kernel->name.label);
 }
 
-GraphParts split_graph(WatchedCall& call) {
+}  // namespace
+
+GraphSplit split_graph(WatchedCall& call, const collect::TraceOptions& options) {
+  if (options.locate || options.scans() || options.time)
+    return {.why_not = "the other options need the graph's own replay"};
+  std::vector<Place> places = places_of(call);
+  if (std::string why = why_not_split(call, places); !why.empty()) return {.why_not = std::move(why)};
   GraphParts parts(1);
-  for (const auto& [node, launch, dependencies, has_parallel] : places_of(call)) {
+  for (const auto& [node, launch, dependencies, has_parallel] : places) {
     const bool is_selected = launch != nullptr && launch->is_selected;
     wire::PartNode part{.dependency_count = static_cast<std::uint32_t>(dependencies.size()),
                         .starts_part = is_selected || parts.back()};
@@ -133,7 +134,7 @@ GraphParts split_graph(WatchedCall& call) {
     }
   }
   if (!parts.back()) parts.pop_back();
-  return parts;
+  return {std::move(parts)};
 }
 
 }  // namespace kspy::watch

@@ -8,14 +8,15 @@
 
 namespace kspy::watch {
 
-// Why parts might not do all that the replay would. Empty if they would.
-std::string why_not_split(const WatchedCall& call, const collect::TraceOptions& options);
-
 // For each part, the index of the selected launch that is all of it, or else nothing.
 using GraphParts = std::deque<std::optional<std::size_t>>;
 
-// Gives the thread the nodes. The first part has no selected launch, and may be empty. The result ends with
-// the last selected one, since the rest needs no watching. Throws CannotRead.
-GraphParts split_graph(WatchedCall& call);
+struct GraphSplit {
+  GraphParts parts;     // The first has no selected launch, and may be empty. The last is a selected one.
+  std::string why_not;  // If parts might not do all that the replay would. Then there are none.
+};
+
+// Gives the thread the nodes. What follows the last selected launch needs no watching. Throws CannotRead.
+GraphSplit split_graph(WatchedCall& call, const collect::TraceOptions& options);
 
 }  // namespace kspy::watch

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "collect/order/uses.h"
+#include "watch/code_reach.h"
 
 namespace kspy::watch {
 namespace {
@@ -10,8 +11,8 @@ namespace {
 constexpr std::uint64_t kReachId = UINT64_MAX;  // No allocation has it.
 
 std::optional<Lead> lead_to(const record::Tensor& tensor, std::uint64_t address, const Buffer& buffer) {
-  // What the records of one more piece take, so a narrower gap is cheaper to save than to leave out.
-  constexpr std::uint64_t kCostOfPiece = 512;
+  // A replay takes each piece by itself, so narrow gaps are saved as long as they add little.
+  constexpr std::uint64_t kNarrowGap = 512, kLittle = std::uint64_t{64} << 10;
   if (tensor.inferred || !buffer.range().overlaps({address, 1})) return std::nullopt;
   const std::optional<View> view = View::of(tensor, buffer.range().end() - address);
   if (!view || view->span_bytes() == 0) return std::nullopt;
@@ -20,7 +21,8 @@ std::optional<Lead> lead_to(const record::Tensor& tensor, std::uint64_t address,
             {},
             std::min(view->dense_bytes(), view->span_bytes()),
             !view->type.is_floating()};
-  const Pieces pieces(*view, kCostOfPiece);
+  Pieces pieces(*view, kNarrowGap);
+  if (pieces.size * pieces.offsets.size() > lead.tensor_bytes + kLittle) pieces = Pieces(*view, 0);
   for (const std::uint64_t offset : pieces.offsets) lead.used.push_back({address + offset, pieces.size});
   return lead;
 }
@@ -51,27 +53,6 @@ std::uint64_t bytes_left_for(const Launch& launch) {
   if (split.batch != 1 || split.elements != std::uint64_t{split.leading[0]} * split.columns)
     return UINT64_MAX;
   return kPageBytes + scalar_bytes * split.elements * split.splits;
-}
-
-// What the kernel's PTX shows that it does through a pointer. That has an end only if neighbouring threads
-// take neighbouring bytes, with no loop and no special case.
-std::optional<ByteRange> range_by_code(const Launch& launch, std::uint64_t pointer) {
-  if (!launch.has_arguments() || !launch.kernel->uses || !launch.kernel->uses->sampler) return std::nullopt;
-  std::vector<std::uint32_t> offsets;
-  std::ranges::transform(launch.bindings, std::back_inserter(offsets), &Binding::offset);
-  const auto& touches = launch.kernel->uses->sampler->touches(launch.event.shape, launch.params, offsets);
-  if (touches.back().is_partial) return std::nullopt;
-  std::uint64_t first = pointer, end = 0;
-  for (std::size_t index = 0; index < offsets.size(); ++index) {
-    if (launch.word_at(offsets[index]) != pointer) continue;
-    if (touches[index].escapes || touches[index].known.empty()) return std::nullopt;
-    for (const collect::Touch& touch : touches[index].known) {
-      if (!touch.range) return std::nullopt;
-      first = std::min(first, touch.range->address);
-      end = std::max(end, touch.range->end());
-    }
-  }
-  return end > first ? std::optional(ByteRange{first, end - first}) : std::nullopt;
 }
 
 bool has_plain_operands(const Gemm& gemm) {
@@ -114,19 +95,46 @@ void Reach::add_whole(const Buffer& buffer, bool is_stored) {
   }
 }
 
+// What the kernel's PTX shows that it touches through a pointer, which may be nothing.
+std::optional<ByteRange> Reach::range_by_code(const Launch& launch, std::uint64_t pointer) {
+  if (!launch.has_arguments() || !launch.kernel->uses || !launch.kernel->uses->sampler) return std::nullopt;
+  std::vector<std::uint32_t> offsets;
+  std::ranges::transform(launch.bindings, std::back_inserter(offsets), &Binding::offset);
+  if (!by_code_)
+    by_code_ =
+        reach_of_code(launch.kernel->uses->sampler->program(), launch.event.shape, launch.params, offsets);
+  std::optional<ByteRange> all;
+  for (std::size_t index = 0; index < offsets.size(); ++index) {
+    if (launch.word_at(offsets[index]) != pointer) continue;
+    const std::optional<ByteRange>& range = (*by_code_)[index];
+    if (!range) return std::nullopt;
+    all = hull_of(all.value_or(ByteRange()), *range);
+  }
+  return all;
+}
+
 // A pool or an arena is much larger than what one pointer uses. In XLA's, that is no more than its
 // operation's largest array.
 void Reach::add_shapeless(const Launch& launch, std::uint64_t pointer, const Buffer& buffer, bool is_stored) {
-  constexpr std::uint64_t kSlack = std::uint64_t{256} << 10;
+  constexpr std::uint64_t kSlack = std::uint64_t{256} << 10, kStart = 256;
   const collect::HloOperation* hlo = launch.origin.hlo.get();
   const ByteRange whole = buffer.range();
-  const std::optional<ByteRange> span = hlo != nullptr && hlo->largest_bytes > 0
-                                            ? ByteRange{pointer, hlo->largest_bytes}
-                                            : range_by_code(launch, pointer);
-  if (!span || !whole.overlaps({span->address, 1}) || span->size >= whole.size / 2 || whole.size < kSlack)
+  const std::optional<ByteRange> range = whole.size < kSlack ? std::nullopt
+                                         : hlo != nullptr && hlo->largest_bytes > 0
+                                             ? ByteRange{pointer, hlo->largest_bytes}
+                                             : range_by_code(launch, pointer);
+  if (!range || range->size > whole.size - kSlack / 2 ||
+      (range->size > 0 && !whole.overlaps({range->address, 1})))
     return add_whole(buffer, is_stored);
+  if (buffer.reservation != 0 && range->end() > whole.end()) return add_whole(buffer, is_stored);
+  // The pointer itself must lead to memory, even if the kernel begins far from it.
+  std::vector<ByteRange> used =
+      cut_down(united({{pointer, kStart}, range->size > 0 ? *range : ByteRange{pointer, 1}}), {whole});
+  if (used.empty()) return add_whole(buffer, is_stored);
+  const ByteRange span = hull_of(used.front(), used.back());
   add(Lead{.buffer = buffer,
-           .span = {span->address, std::min(span->size, whole.end() - span->address)},
+           .span = span,
+           .used = std::move(used),
            .may_hold_pointers = hlo == nullptr || hlo->is_custom_call,
            .is_stored = is_stored});
 }
@@ -150,6 +158,7 @@ bool Reach::add_operands(const Gemm& gemm, std::uint64_t pointer, const Buffer& 
 }
 
 void Reach::add(const Launch& launch, bool begins_gemm) {
+  by_code_.reset();
   // A kernel that --kernel leaves out is not decoded, so any word may be a pointer.
   if (!launch.has_arguments()) {
     wire::Bytes bytes = launch.params;

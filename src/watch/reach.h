@@ -54,6 +54,7 @@ class Reach {
  private:
   void add(Lead lead);
   void add_whole(const Buffer& buffer, bool is_stored);
+  std::optional<ByteRange> range_by_code(const Launch& launch, std::uint64_t pointer);
   void add_shapeless(const Launch& launch, std::uint64_t pointer, const Buffer& buffer, bool is_stored);
   void add_untyped(const Launch& launch);
   bool add_operands(const Gemm& gemm, std::uint64_t pointer, const Buffer& buffer);
@@ -63,6 +64,8 @@ class Reach {
   std::vector<Lead> leads_, unreadable_;
   std::set<std::uint64_t> whole_;  // The ids of the buffers that are used whole.
   RangeMap<bool> regions_;         // Of the mirror.
+  // For each pointer of the launch that is being added, once one has needed it.
+  std::optional<std::vector<std::optional<ByteRange>>> by_code_;
   std::vector<ByteRange> mirrored_, only_hashed_;
   std::vector<std::vector<std::uint64_t>> hashes_;  // Of only_hashed_.
 };

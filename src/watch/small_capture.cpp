@@ -50,13 +50,13 @@ class SmallCapture final : public Part {
     end_of_suspects_ = SIZE_MAX;
     if (!capture_ || call.launches.empty()) return;
     if (call.graph == nullptr) return begin_step(call, nullptr);
-    std::string why = why_not_split(call, trace_.options);
     // CUDA would have this replay wait for the last, and its parts would not.
     const auto last = stream_by_graph_.find(call.graph->id);
     if (last != stream_by_graph_.end() && last->second != call.launches.front().event.call.stream)
-      why = "its last replay was on another stream";
-    if (!why.empty()) return take_whole_graph(call, why);
-    parts_ = split_graph(call);
+      return take_whole_graph(call, "its last replay was on another stream");
+    GraphSplit split = split_graph(call, trace_.options);
+    if (!split.why_not.empty()) return take_whole_graph(call, split.why_not);
+    parts_ = std::move(split.parts);
     call.wants_part = is_split_ = true;
   } catch (const CannotRead& error) {
     give_up(call, error.what());
@@ -233,19 +233,34 @@ class SmallCapture final : public Part {
     return leads;
   }
 
+  // A run of changes may bridge the gap between two rows of a view.
+  std::vector<ByteRange> without_idle_gaps(const std::vector<ByteRange>& runs) const {
+    RangeMap<bool> used;
+    for (const Lead& lead : reach_->leads()) {
+      for (const ByteRange& range : lead.used) used.assign(range.address, range.end(), true);
+    }
+    std::vector<ByteRange> kept;
+    for (const ByteRange& run : runs) {
+      for (const auto& [piece, is_used] : used.pieces(run)) {
+        if (is_used || mirror_.hash_of(piece) != before_.hash_of(piece)) kept.push_back(piece);
+      }
+    }
+    return kept;
+  }
+
   // Writes the step's regions and what they held before it, and returns the ranges that this has saved.
   // `runs` are what the step has changed, and are saved wherever they lie.
   std::vector<ByteRange> add_inputs(const WatchedCall& call, const std::vector<ByteRange>& runs,
                                     record::Step& step) {
-    std::vector<ByteRange> saved = cut_down(runs, reach_->regions());
+    std::vector<ByteRange> saved = without_idle_gaps(cut_down(runs, reach_->regions()));
     std::vector<ByteRange> regions = saved;
     std::set<std::string> lacking;
     const std::string& label = call.launches.front().kernel->name.label;
-    for (const Lead& lead : widened_leads(total_size(runs))) {
-      const bool is_pointed_into =
-          std::ranges::any_of(pointers_of(call.launches), [&](std::uint64_t pointer) {
-            return pointer != lead.buffer.address && lead.span.overlaps({pointer, 1});
-          });
+    const std::vector<std::uint64_t> pointers = pointers_of(call.launches);
+    for (const Lead& lead : widened_leads(total_size(saved))) {
+      const bool is_pointed_into = std::ranges::any_of(pointers, [&](std::uint64_t pointer) {
+        return pointer != lead.buffer.address && lead.span.overlaps({pointer, 1});
+      });
       const std::uint64_t likely_pool = std::uint64_t{1} << (is_pointed_into ? 22 : 30);
       if (lead.tensor_bytes == 0 && !lead.buffer.is_tensor && lead.span == lead.buffer.range() &&
           lead.span.size > likely_pool) {
@@ -270,12 +285,21 @@ class SmallCapture final : public Part {
     step.not_held.insert(step.not_held.end(), lacking.begin(), lacking.end());
     step.buffers.clear();
     for (const ByteRange& region : united(std::move(regions))) {
-      capture_->add_region(region);
+      capture_->add_region(region, {}, {}, dtype_behind_table(region, pointers));
       step.buffers.push_back(describe(region));
     }
     saved = united(std::move(saved));
     capture_->add_contents(saved, before_);
     return saved;
+  }
+
+  // No argument gives the type of a tensor that only a stored pointer leads to.
+  std::string dtype_behind_table(ByteRange region, const std::vector<std::uint64_t>& pointers) const {
+    const Buffer* buffer = trace_.buffers.find(region.address);
+    const auto is_inside = [&](std::uint64_t pointer) { return region.overlaps({pointer, 1}); };
+    if (buffer == nullptr || !buffer->is_tensor || std::ranges::any_of(pointers, is_inside)) return "";
+    const std::optional<collect::SeenTensor> seen = trace_.tensors.tensor_at(region.address, *buffer);
+    return seen ? seen->tensor.dtype : "";
   }
 
   void drop_step() {

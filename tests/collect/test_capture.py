@@ -427,7 +427,7 @@ def setting(kind, key, value):
             "at 0x1000 that it does not hold",
         ),
         (setting("kernel", "id", 99), "no kernel record"),
-        (setting("capture", "format", 2), "Upgrade kspy"),
+        (setting("capture", "format", 3), "Upgrade kspy"),
         (setting("end", "type", "other"), "cut short"),
         (setting("region", "size", 1 << 50), 'no valid "size"'),
         (setting("region", "address", "12"), 'no valid "address"'),

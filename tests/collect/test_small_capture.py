@@ -3,6 +3,7 @@
 import json
 import textwrap
 
+import numpy
 import pytest
 from edited_kernels import SCALED, compiled
 from edited_kernels import source as scaled_source
@@ -214,7 +215,7 @@ def test_a_graph_is_not_cut_between_branches_that_may_wait_for_each_other(driver
     run = capture(driver, BRANCHES, {"seq": "2:3"})
     assert run.stdout == driver.untraced(program(BRANCHES)).stdout
     assert "scale_and_count is on a parallel branch, and step might wait for another branch" in run.stderr
-    assert "does not end. It may wait for work that ran beside it" in replay(driver, status=2).stderr
+    assert "has not ended in 1 s. If it is only slow" in replay(driver, "--timeout", "1", status=2).stderr
 
 
 def test_a_graph_is_cut_between_branches_of_kernels_that_never_wait(mock):
@@ -300,6 +301,41 @@ def test_a_view_of_a_large_storage(pytorch):
     assert size_of(pytorch) < 2 * 0.8 * MB and "match" in replay(pytorch).stdout
 
 
+def test_the_rows_of_a_narrow_view_are_not_listed(pytorch):
+    source = """
+        rows = load("rows", b".version 8.0 .target sm_75 .address_size 64 .entry rows(.param .u64 a) {ret;}")
+        ours.define("rows_(Tensor(a!) x) -> ()")
+        def rows_(x):
+            during_launch(lambda: x.numpy().__imul__(2)), launch(rows, c_void_p(x.data_ptr()))
+        ours.impl("rows_", rows_, "CompositeExplicitAutograd")
+        torch.ops.ours.rows_(on_gpu(torch.rand(20_000, 100) + 1)[:, 8:16])
+        """
+    capture_views(pytorch, source, {"count": 1})
+    assert size_of(pytorch) < 2 * 20_000 * 32 + 100_000
+    pytorch.kspy("extract", "cap", "--output", "bug")
+    before, after = (numpy.load(pytorch.folder / f"bug/{each}/arg0.npy") for each in ("inputs", "expected"))
+    assert before.shape == (20_000, 8) and before.min() >= 1 and (after == 2 * before).all()
+
+    (memory,) = (pytorch.folder / "cap").glob("memory-*.bin")
+    memory.write_bytes(b"x" + memory.read_bytes()[1:])
+    assert "does not have its hash" in replay(pytorch, status=2).stderr
+
+
+def test_a_tensor_behind_a_table_has_its_type(pytorch):
+    source = """
+        add_rows = load("add_rows", image("captured.fatbin"))
+        launch_on()
+        x = replayable(torch.rand(4))
+        with launching():
+            x.neg_()
+        table = replayable(torch.tensor([x.data_ptr()] * 2))
+        launch(add_rows, struct.pack("Qi4x", table.data_ptr(), 2))
+        """
+    capture_views(pytorch, source, {"kernel": "add_rows"})
+    pytorch.kspy("extract", "cap", "--output", "bug")
+    assert numpy.load(pytorch.folder / "bug/expected/indirect1.npy").dtype == "float32"
+
+
 @pytest.mark.parametrize(("elements", "status"), [(50_000, 0), (2_000_000, 0), (10_000_000, 2)])
 def test_a_kernel_that_writes_beyond_its_view(pytorch, elements, status):
     capture_views(pytorch, f"torch.ops.ours.scale_(replayable(torch.rand({elements}))[:10], 50_000)")
@@ -344,6 +380,21 @@ def test_a_layer(pytorch):
     assert seqs_of_steps(run) == [[1], [6]]
 
 
+def test_a_backward_pass_waits_only_in_the_selected_layer(pytorch):
+    source = """
+        model = model_on_gpu(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))))
+        x = on_gpu(torch.rand(8, 64))
+        with launching():
+            model(x).sum().backward()
+            unasked(lambda: model[2](model[0](x)).sum().backward())
+            model(x).sum().backward()
+        """
+    pytorch.env["KSPY_PATIENCE"] = "20"
+    run = capture_views(pytorch, UNASKED + textwrap.dedent(source), {"layer": "1"})
+    assert [each["op"] for each in run.launches].count("aten::mm") == 4 and run.end["complete"]
+    assert seqs_of_steps(run) == [[each["seq"]] for each in run.launches]
+
+
 @pytest.mark.parametrize(("options", "observed"), [({}, False), ({"check": True}, True)])
 def test_operators_are_not_observed_once_the_selection_is_over(pytorch, options, observed):
     source = """
@@ -373,23 +424,55 @@ def pass_time(launches):
 @pytest.mark.parametrize(
     ("options", "is_observed"), [({}, False), ({"tensors": True}, True), ({"skip": 1}, True)]
 )
-def test_operators_rest_while_nothing_is_new(pytorch, options, is_observed):
+def test_a_late_first_match_has_its_operator(pytorch, options, is_observed):
     source = """
         library_ = torch.library.Library("aten", "IMPL")
         library_.impl("neg_", lambda x: (kernel(x), x)[1], "CPU")
+        library_.impl("abs_", lambda x: x.neg_(), "CPU")
         kernel = launch_on
         x = replayable(x)
-        x.neg_()
+        x.abs_()
         "skip" in sys.argv and scale_(x, 1)
         pass_time(2100)
+        x.abs_(), x.neg_()
         kernel = lambda x: scale_(x, 32)
-        x.neg_(), x.neg_()
+        x.abs_(), x.abs_()
         """
     source = f"sys.argv += {list(options)}" + RESTING + textwrap.dedent(source)
-    first, second = capture_views(pytorch, source, SCALE | options).launches
-    assert ("op" in first) == is_observed and "caller" in first
-    assert (second["op"], second["args"][0]["tensor"]["shape"]) == ("aten::neg_", [4, 8])
+    run = capture_views(pytorch, source, SCALE | options)
+    first, second = run.launches
+    assert [(each["op"], each["op_parents"]) for each in run.launches] == [("aten::neg_", ["aten::abs_"])] * 2
+    assert ("op_args" in first) == is_observed == ("Add --tensors" not in run.stderr) and "caller" in first
+    assert second["args"][0]["tensor"]["shape"] == [4, 8]
     assert "match" in replay(pytorch).stdout
+
+
+def test_a_late_first_match_in_a_backward_pass_has_its_node(pytorch):
+    source = """
+        library_ = torch.library.Library("aten", "IMPL")
+        library_.impl("threshold_backward", lambda y, *_: (kernel(x), y)[1], "CPU")
+        for kernel in launch_on, launch_on, lambda x: scale_(x, 32), lambda x: scale_(x, 32):
+            pass_time(2100)
+            model(x).relu().sum().backward()
+        """
+    late, observed = capture_views(pytorch, RESTING + textwrap.dedent(source)).launches
+    assert "op_args" not in late and "op_args" in observed and observed["op"] == "aten::threshold_backward"
+    assert (late["op"], late["op_parents"]) == (observed["op"], observed["op_parents"])
+
+
+def test_only_the_operators_of_a_match_stay_observed(pytorch):
+    source = """
+        library_ = torch.library.Library("aten", "IMPL")
+        library_.impl("neg_", lambda x: (scale_(x, 32), x)[1], "CPU")
+        library_.impl("abs_", lambda x: (kernel(x), x)[1], "CPU")
+        for kernel in launch_on, launch_on, lambda x: scale_(x, 32):
+            x.neg_(), x.abs_(), pass_time(2100)
+        """
+    launches = capture_views(pytorch, RESTING + textwrap.dedent(source)).launches
+    assert [(each["op"], "op_args" in each) for each in launches] == [
+        *[("aten::neg_", True)] * 3,
+        ("aten::abs_", False),
+    ]
 
 
 @pytest.mark.parametrize("call", ["torch.ops.ours.scale_(x, 32)", "x.neg_()"])
@@ -408,29 +491,36 @@ def test_a_rare_kernel_that_is_selected_by_number_has_its_operator(pytorch):
         library_ = torch.library.Library("aten", "IMPL")
         library_.impl("neg_", lambda x: (scale_(x, 32), x)[1], "CPU")
         for _ in range(3):
-            x.neg_(), pass_time(3000)
+            x.neg_(), pass_time(12_000)
         """
-    (launch,) = capture_views(pytorch, RESTING + textwrap.dedent(source), SCALE | {"seq": "5500:"}).launches
-    assert launch["op"] == "aten::neg_"
+    (launch,) = capture_views(pytorch, RESTING + textwrap.dedent(source), SCALE | {"seq": "23000:"}).launches
+    assert launch["op"] == "aten::neg_" and "op_args" in launch
 
 
-def test_a_selection_by_number_has_its_operators_and_no_wrong_layer(pytorch):
-    source = """
+@pytest.mark.parametrize(("pause", "layers"), [(5000, ["1", "1", "0"]), (21_000, [None] * 3)])
+def test_a_selection_by_number_has_its_operators_and_no_wrong_layer(pytorch, pause, layers):
+    source = f"""
         with launching():
             model(x).sum().backward()
             pass_time(3000)
             loss = model(x).sum()
-            pass_time(5000)
+            pass_time({pause})
             loss.backward(), model(x)
         """
-    run = capture_views(pytorch, RESTING + textwrap.dedent(source), {"seq": "8000:"})
+    run = capture_views(pytorch, RESTING + textwrap.dedent(source), {"seq": f"{3000 + pause}:"})
     origins = [(each["op"], each.get("layer")) for each in run.launches if "op" in each]
     assert origins[-2:] == [("aten::addmm", "0"), ("aten::addmm", "1")]
-    assert [layer for op, layer in origins if op == "aten::mm"] == [None] * 3
+    assert [layer for op, layer in origins if op == "aten::mm"] == layers
+
+
+# Nothing shows what becomes of its pointer.
+HIDE = """hide = load("hide", b".version 8.0 .target sm_75 .address_size 64 .entry hide(.param .u64 a) "
+    b"{ ld.param.u64 %rd1, [a]; st.local.u64 [%rd2], %rd1; ret; }")
+"""
 
 
 def test_a_whole_pool_is_named(mock):
-    run = capture(mock, "launch(scale, upload(floats(1), allocate(1100 << 20)), 99)", SCALE)
+    run = capture(mock, HIDE + "launch(hide, upload(floats(1), allocate(1100 << 20)))", {"count": 1})
     assert "all of an allocation of 1153 MB" in run.stderr and len(memory_of(mock)) < 70_000
 
 
@@ -444,18 +534,71 @@ def test_ptx_tells_what_a_kernel_uses_of_an_arena(driver):
     assert run.messages == [] and size_of(driver) < MB and "match" in replay(driver).stdout
 
 
-def test_one_threads_special_case_keeps_all_of_an_arena(mock):
-    code = scaled_source().replace("* factor;", "* factor; if (at == 37) out[100000] = in[200000];")
+ROWS = "for (int k = 0; k < count; ++k) sum += in[at * count + k]; out[at] = sum;"
+# Each with its count, grid and block, and the floats of `in` and of `out` that it reaches.
+IN_AN_ARENA = {
+    "a special case": ("out[at] = in[at]; if (at == 37) out[1000] = in[200000];", 0, 4, 64, 200_001, 1001),
+    "a grid-stride loop": (
+        "for (int k = at; k < count; k += gridDim.x * blockDim.x) out[k] = in[k];",
+        *(300_001, 33, 128, 300_001, 300_001),
+    ),
+    "a loop of size_t": (
+        "for (size_t k = at; k < count; k += size_t{gridDim.x} * blockDim.x)"
+        "  if (in[k] > 0) out[k] = sqrtf(in[k]);",
+        *(300_001, 33, 128, 300_001, 300_001),
+    ),
+    "a loop over a row": (ROWS, 999, 4, 64, 256 * 999, 256),
+    "a block for each row": (
+        """__shared__ float part[128];
+        for (int k = threadIdx.x; k < count; k += blockDim.x) sum += in[blockIdx.x * count + k];
+        part[threadIdx.x] = sum;
+        for (int half = blockDim.x / 2; half > 0; half /= 2) {
+          __syncthreads();
+          if (threadIdx.x < half) part[threadIdx.x] += part[threadIdx.x + half];
+        }
+        if (threadIdx.x == 0) atomicAdd(out + blockIdx.x, part[0]);""",
+        *(1000, 300, 128, 300_000, 300),
+    ),
+    "a transpose": (
+        "if (at < count * count) out[at % count * count + at / count] = in[at];",
+        *(500, 1000, 256, 250_000, 250_000),
+    ),
+}
+
+
+def capture_in_arena(tracer, body, count, grid, block):
+    code = f"""
+        extern "C" __global__ void walk(const float* in, float* out, int count) {{
+          const int at = blockIdx.x * blockDim.x + threadIdx.x;
+          [[maybe_unused]] float sum = 0;
+          {body}
+        }}"""
     source = f"""
-        scaled = load({SCALED!r}, {compiled(code, "sm_75", "ptx")!r})
-        arena = allocate(32 << 20)
-        launch(scaled, at(arena, 4096), at(arena, 1 << 24), 1000, floats(3), grid=1000)
+        walk, arena = load("walk", {compiled(code, "sm_75", "ptx")!r}), upload(floats(3) * (8 << 20))
+        addresses = pointers([at(arena, 4096), at(arena, 1 << 24), {count}])
+        call("cuLaunchKernel", walk, {grid}, 1, 1, {block}, 1, 1, 0, None, addresses, None)
         """
-    assert "all of an allocation of 33 MB" in capture(mock, source, {"count": 1}).stderr
+    return capture(tracer, source, {"count": 1})
+
+
+@pytest.mark.parametrize("name", IN_AN_ARENA)
+def test_ptx_bounds_what_all_threads_use_of_an_arena(driver, name):
+    *launch, read, written = IN_AN_ARENA[name]
+    run = capture_in_arena(driver, *launch)
+    (step,) = of_type(run.records, "step")
+    assert run.messages == [] and len(step["buffers"]) == 2
+    for region, floats in zip(step["buffers"], [read, written], strict=True):
+        assert 4 * floats <= region["size"] <= 4.2 * floats + 512
+    assert "steps that differ" not in replay(driver, status=None).stdout
+
+
+def test_an_index_from_memory_keeps_all_of_an_arena(mock):
+    run = capture_in_arena(mock, "out[at] = in[__float_as_int(in[at])];", 0, 4, 64)
+    assert "all of an allocation of 33 MB" in run.stderr
 
 
 def test_an_arena_that_is_taken_whole_is_named(mock):
-    run = capture(mock, "launch(scale, at(allocate(8 << 20), 4096), 99)", SCALE)
+    run = capture(mock, HIDE + "launch(hide, at(allocate(8 << 20), 4096))", {"count": 1})
     assert "all of an allocation of 8 MB" in run.stderr
 
 

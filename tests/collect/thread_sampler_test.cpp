@@ -25,7 +25,7 @@ std::string sampled(std::string_view ptx, std::string_view kernel, std::vector<s
   for (std::size_t index = 0; index < params.size(); ++index)
     std::memcpy(bytes.data() + params[index].offset, &values[index], std::min(params[index].size, 8U));
   ThreadSampler sampler(std::move(*program));
-  const Touches& touches = sampler.touches(shape, bytes, std::array{0U})[0];
+  const Touches& touches = sampler.touches(shape, bytes, std::array{0U}).by_pointer[0];
   std::string text = touches.escapes ? "escapes; " : "";
   for (const auto& [access, extent, range] : touches.known) {
     text += fmt::format("{} {}", access, extent);

@@ -113,7 +113,7 @@ void sample_threads(collect::PtxProgram program, const std::vector<binary::Param
   collect::ThreadSampler sampler(std::move(program));
   for (const wire::Shape& shape :
        {wire::Shape{{4, 1, 1}, {32, 1, 1}}, {{INT32_MAX, 65535, 65535}, {8, 8, 16}}}) {
-    if (sampler.touches(shape, arguments_for(params, input), pointers).size() != pointers.size() + 1)
+    if (sampler.touches(shape, arguments_for(params, input), pointers).by_pointer.size() != pointers.size())
       std::abort();
   }
 }

@@ -272,6 +272,44 @@ class PtxCompiler {
 
 }  // namespace
 
+std::optional<std::uint64_t> compute_step(const PtxStep& step, std::uint64_t first, std::uint64_t second,
+                                          std::uint64_t third) {
+  const auto widened = [&](std::uint64_t number) -> __int128_t {
+    number = narrowed(number, step.source_bits, step.is_signed);
+    return step.is_signed ? __int128_t{static_cast<std::int64_t>(number)} : __int128_t{number};
+  };
+  const __int128_t a = widened(first), b = widened(second);
+  const auto product = [&] { return static_cast<__uint128_t>(a) * static_cast<__uint128_t>(b); };
+  const auto low = [](auto number) { return static_cast<std::uint64_t>(number); };
+  const std::uint64_t shift = std::min<std::uint64_t>(narrowed(second, 32), 64);
+  switch (step.op) {
+    case PtxStep::kAdd: return first + second;
+    case PtxStep::kSubtract: return first - second;
+    case PtxStep::kMultiplyAdd: return low(product()) + third;
+    case PtxStep::kMultiplyHigh: return low(product() >> step.source_bits);
+    case PtxStep::kDivide: return b != 0 ? std::optional(low(a / b)) : std::nullopt;
+    case PtxStep::kRemainder: return b != 0 ? std::optional(low(a % b)) : std::nullopt;
+    case PtxStep::kShiftLeft: return low(static_cast<__uint128_t>(a) << shift);
+    case PtxStep::kShiftRight: return low(a >> shift);
+    case PtxStep::kExtract:
+      return third % 256 == 0 ? 0
+                              : narrowed(low(a >> std::min<std::uint64_t>(second % 256, 64)),
+                                         std::min(static_cast<unsigned>(third % 256), 64U), step.is_signed);
+    case PtxStep::kAnd: return first & second;
+    case PtxStep::kOr: return first | second;
+    case PtxStep::kXor: return first ^ second;
+    case PtxStep::kMin: return low(std::min(a, b));
+    case PtxStep::kMax: return low(std::max(a, b));
+    case PtxStep::kCompare:
+      return (step.relation & (a < b    ? PtxStep::kLess
+                               : a == b ? PtxStep::kEqual
+                                        : PtxStep::kGreater)) != 0
+                 ? 1
+                 : 0;
+    default: return low(a);
+  }
+}
+
 std::optional<PtxProgram> PtxProgram::of(const PtxBody& body, std::span<const binary::Param> params) {
   if (body.instructions.size() > kMaxInstructions ||
       !std::ranges::equal(body.params, params, {}, &binary::PtxParam::size, &binary::Param::size))

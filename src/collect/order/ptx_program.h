@@ -63,6 +63,16 @@ struct PtxStep {
   std::uint64_t offset = 0;  // From an address, or the step that a branch goes to.
 };
 
+inline std::uint64_t narrowed(std::uint64_t number, unsigned bits, bool is_signed = false) {
+  const unsigned unused = 64 - bits;
+  return is_signed ? static_cast<std::uint64_t>(static_cast<std::int64_t>(number << unused) >> unused)
+                   : number << unused >> unused;
+}
+
+// Of sources that are all known. Nothing for a division by 0.
+std::optional<std::uint64_t> compute_step(const PtxStep& step, std::uint64_t first, std::uint64_t second,
+                                          std::uint64_t third);
+
 struct PtxProgram {
   // These follow register 0, each with its x, y and z.
   static constexpr std::uint32_t kThread = 1, kBlock = 4, kBlockSize = 7, kGridSize = 10, kLane = 13;

@@ -2,67 +2,19 @@
 
 #include <set>
 
+#include "base/united.h"
 #include "record/ordering.h"
 
 namespace kspy::collect {
 namespace {
 
+using record::volume_of;
 using Bits = std::optional<std::uint64_t>;
-
-std::uint64_t narrowed(std::uint64_t number, unsigned bits, bool is_signed = false) {
-  const unsigned unused = 64 - bits;
-  return is_signed ? static_cast<std::uint64_t>(static_cast<std::int64_t>(number << unused) >> unused)
-                   : number << unused >> unused;
-}
-
-// Of sources that are all known. Nothing for a division by 0.
-Bits compute_step(const PtxStep& step, std::uint64_t first, std::uint64_t second, std::uint64_t third) {
-  const auto widened = [&](std::uint64_t number) -> __int128_t {
-    number = narrowed(number, step.source_bits, step.is_signed);
-    return step.is_signed ? __int128_t{static_cast<std::int64_t>(number)} : __int128_t{number};
-  };
-  const __int128_t a = widened(first), b = widened(second);
-  const auto product = [&] { return static_cast<__uint128_t>(a) * static_cast<__uint128_t>(b); };
-  const auto low = [](auto number) { return static_cast<std::uint64_t>(number); };
-  const std::uint64_t shift = std::min<std::uint64_t>(narrowed(second, 32), 64);
-  switch (step.op) {
-    case PtxStep::kAdd: return first + second;
-    case PtxStep::kSubtract: return first - second;
-    case PtxStep::kMultiplyAdd: return low(product()) + third;
-    case PtxStep::kMultiplyHigh: return low(product() >> step.source_bits);
-    case PtxStep::kDivide: return b != 0 ? Bits(low(a / b)) : std::nullopt;
-    case PtxStep::kRemainder: return b != 0 ? Bits(low(a % b)) : std::nullopt;
-    case PtxStep::kShiftLeft: return low(static_cast<__uint128_t>(a) << shift);
-    case PtxStep::kShiftRight: return low(a >> shift);
-    case PtxStep::kExtract:
-      return third % 256 == 0 ? 0
-                              : narrowed(low(a >> std::min<std::uint64_t>(second % 256, 64)),
-                                         std::min(static_cast<unsigned>(third % 256), 64U), step.is_signed);
-    case PtxStep::kAnd: return first & second;
-    case PtxStep::kOr: return first | second;
-    case PtxStep::kXor: return first ^ second;
-    case PtxStep::kMin: return low(std::min(a, b));
-    case PtxStep::kMax: return low(std::max(a, b));
-    case PtxStep::kCompare:
-      return (step.relation & (a < b    ? PtxStep::kLess
-                               : a == b ? PtxStep::kEqual
-                                        : PtxStep::kGreater)) != 0
-                 ? 1
-                 : 0;
-    default: return low(a);
-  }
-}
 
 // Of a register that holds either.
 PtxValue either(const PtxValue& one, const PtxValue& other) {
   if (one == other) return one;
   return {0, PtxValue::kUnknown, false, one.pointer == other.pointer ? one.pointer : PtxValue::kNoPointer};
-}
-
-ByteRange hull_of(ByteRange one, ByteRange other) {
-  if (one.size == 0 || other.size == 0) return one.size == 0 ? other : one;
-  const std::uint64_t first = std::min(one.address, other.address);
-  return {first, std::max(one.end(), other.end()) - first};
 }
 
 // What one thread does through one pointer, by one kind of access.
@@ -76,7 +28,6 @@ struct ThreadResult {
   std::uint64_t block = 0;
   std::vector<std::array<ThreadAccesses, PtxStep::kAccessCount>> by_pointer;
   bool has_loop = false;
-  std::vector<const PtxStep*> made = {};  // Its accesses.
 };
 
 // Follows both ways of a branch that is not known, in one pass. While another way is open, an assignment may
@@ -84,8 +35,8 @@ struct ThreadResult {
 class ThreadRun {
  public:
   ThreadRun(const PtxProgram& program, wire::Bytes params, std::span<const std::uint32_t> pointers,
-            std::vector<Touches>& touches)
-      : program_(program), steps_(program.steps), params_(params), pointers_(pointers), touches_(touches) {}
+            SampledLaunch& sampled)
+      : program_(program), steps_(program.steps), params_(params), pointers_(pointers), sampled_(sampled) {}
 
   ThreadResult run(const wire::Shape& shape, std::uint64_t block, std::uint64_t thread) {
     result_ = {block, decltype(result_.by_pointer)(pointers_.size())};
@@ -154,7 +105,8 @@ class ThreadRun {
     for (const PtxStep& load : loop) {
       if (!load.may_poll || !registers_[load.sources[2]].is_known()) continue;
       const std::int16_t pointer = registers_[load.sources[0]].pointer;
-      touches_[pointer >= 0 ? static_cast<std::size_t>(pointer) : pointers_.size()].is_polled = true;
+      (pointer >= 0 ? sampled_.by_pointer[static_cast<std::size_t>(pointer)].is_polled
+                    : sampled_.polls_elsewhere) = true;
     }
   }
 
@@ -196,11 +148,10 @@ class ThreadRun {
 
   void let_escape(const PtxValue& value) {
     if (const std::int16_t pointer = pointer_in(value); pointer >= 0)
-      touches_[static_cast<std::size_t>(pointer)].escapes = true;
+      sampled_.by_pointer[static_cast<std::size_t>(pointer)].escapes = true;
   }
 
   void access(const PtxStep& step, const PtxValue& address, bool is_certain) {
-    result_.made.push_back(&step);
     const PtxValue& size = registers_[step.sources[1]];
     const std::int16_t pointer =
         address.is_in_params && size.is_known() ? PtxValue::kNoPointer : pointer_in(address);
@@ -259,7 +210,7 @@ class ThreadRun {
   const std::vector<PtxStep>& steps_;
   wire::Bytes params_;
   std::span<const std::uint32_t> pointers_;
-  std::vector<Touches>& touches_;
+  SampledLaunch& sampled_;
 
   std::vector<PtxValue> registers_;
   std::vector<bool> is_visited_;
@@ -267,10 +218,6 @@ class ThreadRun {
   std::size_t work_left_ = 0;
   ThreadResult result_;
 };
-
-std::uint64_t volume_of(const std::array<std::uint32_t, 3>& size) {
-  return std::uint64_t{size[0]} * size[1] * size[2];
-}
 
 // Blocks, and threads within them: those where a bounds check or a mask would show.
 std::set<std::pair<std::uint64_t, std::uint64_t>> threads_to_sample(const wire::Shape& shape,
@@ -369,8 +316,8 @@ class AccessSummary {
 
 }  // namespace
 
-const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wire::Bytes params,
-                                                   std::span<const std::uint32_t> pointers) {
+const SampledLaunch& ThreadSampler::touches(const wire::Shape& shape, wire::Bytes params,
+                                            std::span<const std::uint32_t> pointers) {
   constexpr std::size_t kRememberedBytes = std::size_t{256} << 10, kBytesOfTouches = 512;
   std::string key(binary::as_text(params));
   key.append(binary::as_text(wire::bytes_of(shape.grid)))
@@ -378,12 +325,12 @@ const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wir
       .append(binary::as_text(std::as_bytes(pointers)));
   if (const auto known = remembered_.find(key); known != remembered_.end()) return known->second;
   if (remembered_.size() * (key.size() + kBytesOfTouches) > kRememberedBytes) remembered_.clear();
-  std::vector<Touches>& touches = remembered_[key];
-  touches.resize(pointers.size() + 1);
+  SampledLaunch& sampled = remembered_[key];
+  sampled.by_pointer.resize(pointers.size());
   const std::uint64_t blocks = volume_of(shape.grid), block_size = volume_of(shape.block);
-  if (blocks == 0 || block_size == 0) return touches;
+  if (blocks == 0 || block_size == 0) return sampled;
 
-  ThreadRun run(program_, params, pointers, touches);
+  ThreadRun run(program_, params, pointers, sampled);
   std::vector<std::byte> without_pointers(params.begin(), params.end());
   for (const std::uint32_t offset : pointers) {
     if (offset + sizeof(std::uint64_t) <= params.size())
@@ -392,17 +339,13 @@ const std::vector<Touches>& ThreadSampler::touches(const wire::Shape& shape, wir
   std::vector<ThreadResult> threads;
   for (const auto& [block, thread] : threads_to_sample(shape, without_pointers))
     threads.push_back(run.run(shape, block, thread));
-  std::set<const PtxStep*> made;
-  for (const ThreadResult& thread : threads) made.insert(thread.made.begin(), thread.made.end());
-  touches.back().is_partial =
-      std::cmp_less(made.size(), std::ranges::count(program_.steps, PtxStep::kAccess, &PtxStep::op));
   constexpr std::array kAccesses = {record::Use::kRead, record::Use::kWrite, record::Use::kAtomic};
   for (std::size_t pointer = 0; pointer < pointers.size(); ++pointer) {
     for (std::size_t access = 0; access < kAccesses.size(); ++access)
       AccessSummary(threads, pointer, access)
-          .add_to(touches[pointer].known, kAccesses[access], blocks, block_size);
+          .add_to(sampled.by_pointer[pointer].known, kAccesses[access], blocks, block_size);
   }
-  return touches;
+  return sampled;
 }
 
 }  // namespace kspy::collect

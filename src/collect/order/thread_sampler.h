@@ -23,24 +23,28 @@ struct Touches {
   std::vector<Touch> known;  // Empty if none of those threads has used the pointer.
   bool escapes = false;      // It goes where it cannot be followed, as into a call.
   bool is_polled = false;    // A thread spins until the memory there changes.
-  bool is_partial = false;   // Only in the last: the code has an access that none of those threads made.
+};
+
+struct SampledLaunch {
+  std::vector<Touches> by_pointer;
+  bool polls_elsewhere = false;  // A thread spins on memory that is behind none of those.
 };
 
 class ThreadSampler {
  public:
   explicit ThreadSampler(PtxProgram program) : program_(std::move(program)) {}
 
+  const PtxProgram& program() const { return program_; }
   bool may_signal() const { return program_.may_signal; }
 
-  // One for each of `pointers`, which are offsets in `params`, in order. One more says if any other memory
-  // `is_polled`. They are valid until the next call.
-  const std::vector<Touches>& touches(const wire::Shape& shape, wire::Bytes params,
-                                      std::span<const std::uint32_t> pointers);
+  // `pointers` are offsets in `params`, in order. The answer is valid until the next call.
+  const SampledLaunch& touches(const wire::Shape& shape, wire::Bytes params,
+                               std::span<const std::uint32_t> pointers);
 
  private:
   PtxProgram program_;
   // By all that is given, since each step of a loop makes the same launches.
-  std::map<std::string, std::vector<Touches>> remembered_;
+  std::map<std::string, SampledLaunch> remembered_;
 };
 
 }  // namespace kspy::collect

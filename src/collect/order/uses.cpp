@@ -200,20 +200,20 @@ class LaunchUses {
     offsets.reserve(launch_.bindings.size());
     for (const Binding& binding : launch_.bindings) offsets.push_back(binding.offset);
     KernelUses* code = launch_.kernel->uses.get();
-    const std::vector<Touches>* touches =
+    const SampledLaunch* touches =
         code != nullptr && code->sampler
             ? &code->sampler->touches(launch_.event.shape, without_padding(), offsets)
             : nullptr;
     const bool polls_in_sass = code != nullptr && touches == nullptr && code->sass.may_poll;
     bool has_host_pointer = false;
-    uses_.polls = touches != nullptr ? touches->back().is_polled : polls_in_sass && launch_.bindings.empty();
+    uses_.polls = touches != nullptr ? touches->polls_elsewhere : polls_in_sass && launch_.bindings.empty();
     launch_.for_each_binding([&](std::size_t index, const decode::Field& field) {
       const Given given = describe(launch_.bindings[index], field, tensors[index]);
       const Buffer& buffer = given.binding.buffer;
       const Touches* sampled =
-          touches != nullptr && !(*touches)[index].escapes ? &(*touches)[index] : nullptr;
+          touches != nullptr && !touches->by_pointer[index].escapes ? &touches->by_pointer[index] : nullptr;
       if (buffer.is_freed && !field.is_pointer()) return add_freed_word(given, sampled);
-      const bool is_flag = touches != nullptr ? (*touches)[index].is_polled : polls_in_sass;
+      const bool is_flag = touches != nullptr ? touches->by_pointer[index].is_polled : polls_in_sass;
       has_host_pointer |= buffer.is_host();
       // What the host has seen before it sets a flag, kspy has seen too.
       uses_.polls |= is_flag && !buffer.is_host();

@@ -6,9 +6,7 @@
 
 namespace kspy::replay {
 
-inline std::uint64_t volume_of(const record::Dim3& extents) {
-  return std::uint64_t{extents[0]} * extents[1] * extents[2];
-}
+using record::volume_of;
 
 // The launch with the arguments of --arg. Throws std::invalid_argument.
 Operation with_arguments(Operation launch, const std::vector<Entry>& entries,
