@@ -192,7 +192,7 @@ std::vector<Variable> Cubin::variables() const {
     if (!each.is_variable() || each.st_size == 0) continue;
     const bool has_address = relocated.lower_bound({each.st_shndx, each.st_value}) !=
                              relocated.lower_bound({each.st_shndx, each.st_value + each.st_size});
-    found.push_back({std::string(each.name), has_address});
+    found.push_back({std::string(each.name), has_address, contents(each)});
   }
   return found;
 }

@@ -33,6 +33,7 @@ struct Architecture {
 struct Variable {
   std::string name;
   bool is_relocated = false;  // The loader puts the address of a function or of another variable in it.
+  Bytes initial = {};         // In a cubin. It is empty for zeros.
 };
 
 // By the names that compilers give them.

@@ -13,6 +13,8 @@ void add_capture_options(CLI::App& parser, replay::CaptureOptions& options) {
       ->type_name("ID");
   parser.add_flag("--partial", options.is_partial, "Take a capture that was cut short");
   parser.add_flag("--edited", options.is_edited, "Take a capture whose data or code you have changed");
+  OptionGroup{parser, "Options", false}.number("--timeout", options.timeout_seconds, 1,
+                                               "Give up on a kernel after N seconds (default 20)", 1'000'000);
 }
 
 void add_launch_choice(const OptionGroup& group, replay::CaptureOptions& options) {

@@ -57,14 +57,17 @@ inline bool is_fault(CUresult result) {
          result == CUDA_ERROR_LAUNCH_TIMEOUT;
 }
 
-// It polls, because a kernel that ran beside other work may spin for ever without it. A capture waits 10 s.
+inline std::uint32_t timeout_seconds = 0;  // Of --timeout.
+
+// It polls, because a kernel that ran beside other work may spin for ever without it.
 inline void await_stream() {
   const std::int64_t start = now_ns();
   CUresult state = CUDA_SUCCESS;
   while ((state = driver_function<decltype(&cuStreamQuery)>("cuStreamQuery")(nullptr)) ==
          CUDA_ERROR_NOT_READY) {
-    if (now_ns() - start > 20 * kSecond)
-      throw DriverError("it has not ended in 20 s", CUDA_ERROR_LAUNCH_TIMEOUT);
+    if (now_ns() - start > timeout_seconds * kSecond)
+      throw DriverError(fmt::format("it has not ended in {} s (--timeout waits longer)", timeout_seconds),
+                        CUDA_ERROR_LAUNCH_TIMEOUT);
     if (now_ns() - start > kMillisecond) sleep_for(kMillisecond / 10);
   }
   check("cuStreamQuery", state);

@@ -46,20 +46,6 @@ void for_each_word(const Area& area, binary::Bytes bytes, auto visit) {
   }
 }
 
-// `char*` and `void*` say nothing, and neither does an unsigned type that was inferred, as from a descriptor.
-std::optional<decode::ElementType> element_type_of(const Entry& entry, const record::Tensor* tensor) {
-  if (const auto named = tensor != nullptr ? record::element_type_named(tensor->dtype) : std::nullopt) {
-    if (!tensor->inferred || named->scalar.encoding != decode::Encoding::kUnsigned) return named;
-  }
-  if (!entry.type.ends_with('*')) return std::nullopt;
-  const std::string pointee = entry.type.substr(0, entry.type.size() - 1);
-  const std::optional<decode::NumericType> type = decode::numeric_type(pointee);
-  if (!type || type->element.size > kPointerBytes ||
-      (type->element.size == 1 && binary::has_text(pointee, "char")))
-    return std::nullopt;
-  return record::element_type_named(decode::ElementType{type->element}.name());
-}
-
 }  // namespace
 
 std::pair<std::string, decode::ElementType> parse_dtype(const std::string& text) {
@@ -149,6 +135,7 @@ class Footprint::Finder {
       const auto* region = std::get_if<record::Region>(&event);
       if (region == nullptr) continue;
       const ByteRange range = region->bytes();
+      dtype_at_[range.address] = region->dtype;
       held_.assign(range.address, range.end(), region->symbol.empty() ? range : ByteRange());
       if (!region->symbol.empty() && region->module == launch_.module && holds_data(*region))
         variables[region->symbol] = range;
@@ -233,9 +220,10 @@ class Footprint::Finder {
       const auto below = footprint_.area_at_.overlapping(word - kMargin, word);
       area = !above.empty() ? above.front().second.value : !below.empty() ? below.back().second.value : area;
     }
-    if (area)
-      footprint_.pointers.push_back(
-          {offset, *area, static_cast<std::int64_t>(word - areas()[*area].range.address)});
+    if (!area) return;
+    areas()[*area].is_pointed_to = true;
+    footprint_.pointers.push_back(
+        {offset, *area, static_cast<std::int64_t>(word - areas()[*area].range.address)});
   }
 
   // By name, or else for all that have no type. A variable is seldom of the tensors' type.
@@ -256,7 +244,7 @@ class Footprint::Finder {
       entry.name = tensor->name;
     }
     const std::optional<decode::ElementType> type =
-        chosen_type(entry, element_type_of(entry, tensor), !area.symbol.empty());
+        chosen_type(entry, entry.element_type(tensor), !area.symbol.empty());
     Part part{entry.name, offset, View::flat(type.value_or(decode::ElementType()), reach), type.has_value()};
     std::optional<View> shaped =
         tensor != nullptr ? View::of(*tensor, area.range.size - offset) : std::nullopt;
@@ -280,8 +268,11 @@ class Footprint::Finder {
                                    ? *entry
                                    : Entry{fmt::format("{}{}", kUnlisted, pointer.offset)});
     }
-    if (starts.empty())
-      starts.emplace(0, Entry{area.name.empty() ? fmt::format("{}{}", kIndirect, ++indirect_) : area.name});
+    if (starts.empty()) {
+      Entry entry{area.name.empty() ? fmt::format("{}{}", kIndirect, ++indirect_) : area.name};
+      entry.tensor = {dtype_at_[area.range.address]};
+      starts.emplace(0, std::move(entry));
+    }
     area.is_scratch = starts.size() == 1 && starts.begin()->second.is_scratch();
 
     std::vector<Part> parts;
@@ -329,7 +320,8 @@ class Footprint::Finder {
   const Logged::Launch& described_;
   std::vector<std::byte> params_;
   std::vector<std::pair<std::string, decode::ElementType>> dtypes_;
-  RangeMap<ByteRange> held_;  // The region that has each byte. Empty for a variable.
+  RangeMap<ByteRange> held_;                       // The region that has each byte. Empty for a variable.
+  std::map<std::uint64_t, std::string> dtype_at_;  // By the start of a region.
   int indirect_ = 0;
   bool has_faulted_ = false;
 };
@@ -349,8 +341,10 @@ Images Footprint::read() const {
 void Footprint::note_pointers_in(const Images& images) {
   for (std::size_t index = 0; index < areas.size(); ++index) {
     Area& area = areas[index];
-    for_each_word(area, images[index],
-                  [&](std::uint64_t word) { area.holds_pointers = area.holds_pointers || area_of(word); });
+    for_each_word(area, images[index], [&](std::uint64_t word) {
+      if (const std::optional<std::size_t> target = area_of(word))
+        area.holds_pointers = areas[*target].is_pointed_to = true;
+    });
   }
 }
 

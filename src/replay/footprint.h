@@ -26,6 +26,7 @@ struct Area {
   std::string symbol;            // If it is a module's variable.
   std::uint64_t idle_bytes = 0;  // Of a pool, behind the range.
   bool holds_pointers = false;   // To any of the areas.
+  bool is_pointed_to = false;    // By the parameters, or by an area.
   bool is_scratch = false;       // What is left in it is no result.
   std::vector<Part> parts = {};  // They cover the range. The rest comes first.
 

@@ -4,6 +4,7 @@
 
 #include "log/line_reader.h"
 #include "record/reader.h"
+#include "record/view.h"
 
 namespace kspy::replay {
 namespace {
@@ -68,7 +69,56 @@ Logged::Launch describe(const record::Launch& launch) {
   return described;
 }
 
+// An edit that moves its data as `uint4` says nothing of the numbers.
+bool is_packed_integers(const std::string& type) {
+  const auto pointee =
+      type.ends_with('*') ? decode::numeric_type(type.substr(0, type.size() - 1)) : std::nullopt;
+  return pointee && pointee->is_vector && !decode::ElementType{pointee->element}.is_floating();
+}
+
+void add_declared(const binary::DebugValue& value, const std::string& name, std::uint32_t offset,
+                  std::uint32_t end, std::vector<Entry>& leaves) {
+  using Kind = binary::DebugValue::Kind;
+  constexpr std::size_t kMostLeaves = 4096;
+  if (value.size == 0 || std::uint64_t{offset} + value.size > end || leaves.size() == kMostLeaves) return;
+  if (value.kind == Kind::kStruct) {
+    for (const binary::DebugValue& member : value.members)
+      add_declared(member, member.name.empty() ? name : name + "." + member.name, offset + member.offset, end,
+                   leaves);
+  } else if (value.kind == Kind::kArray) {
+    for (std::uint32_t index = 0; index < std::min(value.count, value.size) && !value.members.empty();
+         ++index)
+      add_declared(value.members[0], fmt::format("{}[{}]", name, index),
+                   offset + index * value.members[0].size, end, leaves);
+  } else {
+    leaves.push_back({name, is_packed_integers(value.type) ? "void*" : value.type, offset, value.size});
+  }
+}
+
 }  // namespace
+
+void describe_by_source(std::vector<Entry>& entries, const binary::DebugValue& param, std::uint32_t offset) {
+  const auto is_named_within = [&](const Entry& entry) {
+    return entry.offset - offset < param.size && entry.has_name();
+  };
+  if (param.name.empty() || std::ranges::any_of(entries, is_named_within)) return;
+  std::vector<Entry> leaves;
+  add_declared(param, param.name, offset, offset + param.size, leaves);
+  for (Entry& leaf : leaves) {
+    const auto logged = std::ranges::find_if(
+        entries, [&](const Entry& entry) { return entry.offset == leaf.offset && entry.size == leaf.size; });
+    if (logged == entries.end()) {
+      entries.push_back(std::move(leaf));
+      continue;
+    }
+    // A union's first member stands for it.
+    if (logged->has_name()) continue;
+    logged->logged_name = std::exchange(logged->name, leaf.name);
+    if (logged->element_type(nullptr)) continue;
+    logged->type = leaf.type;
+    logged->is_guess = false;
+  }
+}
 
 std::optional<decode::Scalar> Entry::scalar() const {
   std::optional<decode::NumericType> known = decode::numeric_type(type);
@@ -81,9 +131,23 @@ std::optional<decode::Scalar> Entry::scalar() const {
   return known->element;
 }
 
+// `char*` and `void*` say nothing, and neither does an unsigned type that was inferred, as from a descriptor.
+std::optional<decode::ElementType> Entry::element_type(const record::Tensor* known) const {
+  if (const auto named = known != nullptr ? record::element_type_named(known->dtype) : std::nullopt) {
+    if (!known->inferred || named->scalar.encoding != decode::Encoding::kUnsigned) return named;
+  }
+  if (!type.ends_with('*')) return std::nullopt;
+  const std::string pointee = type.substr(0, type.size() - 1);
+  const std::optional<decode::NumericType> numeric = decode::numeric_type(pointee);
+  if (!numeric || numeric->element.size > kPointerBytes ||
+      (numeric->element.size == 1 && binary::has_text(pointee, "char")))
+    return std::nullopt;
+  return record::element_type_named(decode::ElementType{numeric->element}.name());
+}
+
 bool Entry::is_called(std::string_view wanted) const {
-  return name == wanted || name.ends_with(fmt::format(".{}", wanted)) ||
-         (position && wanted == std::to_string(*position));
+  return name == wanted || (!logged_name.empty() && logged_name == wanted) ||
+         name.ends_with(fmt::format(".{}", wanted)) || (position && wanted == std::to_string(*position));
 }
 
 Logged::Logged(const std::filesystem::path& folder, const record::Captured& capture,

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "binary/debug_info.h"
 #include "decode/scalar.h"
 #include "record/captured.h"
 
@@ -16,8 +17,12 @@ struct Entry {
   std::optional<std::size_t> position;  // Of a whole parameter.
   std::optional<ByteRange> buffer;
   std::optional<record::Tensor> tensor;
-  bool is_guess = false;  // Its type is.
+  bool is_guess = false;         // Its type is.
+  std::string logged_name = {};  // If an edited source has given it another.
 
+  bool has_name() const { return !name.starts_with("arg") || name.size() == 3 || !binary::is_digit(name[3]); }
+  // Of what it points to, by that tensor or else by its own type.
+  std::optional<decode::ElementType> element_type(const record::Tensor* known) const;
   // Nothing unless it is one number or pointer, of a known type.
   std::optional<decode::Scalar> scalar() const;
   // By its name, the end of its name, or its position.
@@ -32,6 +37,10 @@ struct Entry {
     field("size", &Entry::size, record::kAlways);
   }
 };
+
+// Gives the entries without a name the names and types of a parameter at that offset, and adds its other
+// members.
+void describe_by_source(std::vector<Entry>& entries, const binary::DebugValue& param, std::uint32_t offset);
 
 struct Logged {
   struct Launch {

@@ -290,7 +290,8 @@ class Report {
                          totals_.differs, totals_.varies, totals_.follows);
     }
     if (!has_launch_result_) return kNoResult;
-    return fmt::format("all {} results match{}{}", results_,
+    return fmt::format("{}{}{}",
+                       results_ == 1 ? "its results match" : fmt::format("all {} results match", results_),
                        has_used_tolerance_ ? " within the tolerance" : "",
                        capture_.missing.empty() ? "" : ", but the capture may lack launches");
   }
@@ -413,8 +414,9 @@ struct Replay {
   } catch (const DriverError& error) {
     if (error.result == CUDA_ERROR_OUT_OF_MEMORY) throw;
     if (error.result == CUDA_ERROR_LAUNCH_TIMEOUT && !options.is_edited)
-      refuse_if(step,
-                "does not end. It may wait for work that ran beside it, and a replay runs one at a time");
+      refuse_if(step, fmt::format("has not ended in {} s. If it is only slow, raise --timeout. Or it may "
+                                  "wait for work that ran beside it, and a replay runs one at a time",
+                                  timeout_seconds));
     if (!options.is_edited && verifier.is_wrong({0, UINT64_MAX})) {
       report.stop_at(step);
     } else {

@@ -17,8 +17,9 @@ constexpr int kCannotTell = 3;
 struct CaptureOptions {
   std::string folder;
   std::string process;
-  bool is_edited = false;   // Its data and code need not have their hashes.
-  bool is_partial = false;  // It may have been cut short.
+  bool is_edited = false;              // Its data and code need not have their hashes.
+  bool is_partial = false;             // It may have been cut short.
+  std::uint32_t timeout_seconds = 20;  // For one run of a step. A capture waits half as long.
   std::string kernel;
   std::optional<std::uint64_t> seq;
   std::optional<decode::Tolerance> tolerance;

@@ -77,6 +77,24 @@ def test_an_old_capture(mock, seq):
     assert run(mock).endswith("the results match\n")
 
 
+def test_a_variable_with_its_initial_value_is_left_to_the_module(driver):
+    names = ["kept", "blank", "changed", "pointed_to"]
+    text = "__constant__ float kept = 2; __device__ float blank, changed, pointed_to;"
+    work = f"""
+        module = make("cuModuleLoadData", code)
+        kept, changed, pointed_to = c_void_p(), c_void_p(), c_void_p()
+        for name in "kept", "changed", "pointed_to":
+            call("cuModuleGetGlobal_v2", byref(globals()[name]), byref(c_size_t()), module, name.encode())
+        upload(floats(2), kept), upload(floats(5), changed), upload(floats(1), out)
+        launch(make("cuModuleGetFunction", module, b"{SCALED}"), pointed_to, out, 1, floats(3))
+        """
+    capture(driver, work, text + source())
+    extract(driver)
+    main = (driver.folder / "bug/main.cpp").read_text()
+    assert [name for name in names if f'"{name}")' in main] == names[2:] and "2 other variables" in main
+    run(driver)
+
+
 def test_narrow_floats_keep_every_bit(mock):
     text = "__global__ void nudge(void* data, int count, int size) {}"
     bits = [0x3F7F, 0x7F80, 0xFF90, 0x0000]

@@ -121,6 +121,29 @@ def test_the_index_is_the_tensors(mock):
     ]
 
 
+def test_an_edited_source_gives_the_names_and_types_that_the_code_lacks(driver):
+    heading = 'extern "C" __global__ void scaled(float* in, float* out, int count, float factor)'
+    capture(driver, "scale(data, out, name='scaled')", source(heading=heading))
+    options = ["--with", edit(driver, source("close", heading)), "--rtol", "1e-5"]
+    (tensor,) = trials(driver, *options)[0]["tensors"]
+    assert (tensor["name"], tensor["dtype"]) == ("out", "float32")
+    trials(driver, *options, "--arg", "factor=4", "--dtype", "arg1=float32", status=1)
+
+
+def test_an_edited_source_gives_a_structs_members(driver):
+    text = """
+        struct Rows { float** rows; int count; };
+        extern "C" __global__ void add_rows(Rows table) {
+          for (int row = 1; row < table.count; ++row) table.rows[0][0] += table.rows[row][0];
+        }"""
+    work = (
+        'launch(load("add_rows", code), bytes(upload(bytes(out) + bytes(data) * 2)) + struct.pack("i4x", 3))'
+    )
+    capture(driver, work, text)
+    trials(driver, "--with", edit(driver, text), "--arg", "table.count=3")
+    trials(driver, "--with", "edited.cu", "--arg", "count=2", status=1)
+
+
 def test_an_option_gives_the_type_that_the_code_lacks(driver):
     capture(driver, "scale(data, out, name='scaled')", source(heading=UNTYPED))
     options = ["--with", cubin(driver, source("close", UNTYPED)), "--rtol", "1e-5"]

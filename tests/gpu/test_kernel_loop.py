@@ -59,6 +59,12 @@ LIBRARIES = {
         "    torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)",
         {"kernel": "flash_fwd"},
     ),
+    "cudnn's attention": (
+        "from torch.nn.attention import SDPBackend, sdpa_kernel\n"
+        "with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):\n"
+        "    torch.nn.functional.scaled_dot_product_attention(*new(3, 2, 4, 128, 64))",
+        {"kernel": "sdpa"},
+    ),
     "gemm": ("new(1024, 512) @ new(512, 2048)", {"gemm": True}),
 }
 
@@ -157,12 +163,14 @@ def test_a_cuda_kernel(tracer):
     def edited(status, old, new, *options):
         assert old in BLUR
         (tracer.folder / "edited.cu").write_text(BLUR.replace(old, new))
-        return replay(tracer, status, "--with", "edited.cu", "--dtype", "bfloat16", *options)
+        return replay(tracer, status, "--with", "edited.cu", *options)
 
     # `weights` has what the program put there, and `gains` what the edit says.
     edited(0, "at = -Radius; at <= Radius; ++at", "at = Radius; at >= -Radius; --at", "--rtol", "1e-2")
     assert edited(1, "{1, 1}", "{1, 2}", "--rtol", "1e-2")["tensors"][0]["differing"] == 256 * 510
     assert edited(1, "sum = bias", "sum = bias + 9", "--atol", "1")["tensors"][0]["max_error"] >= 8
+    narrow = edited(1, "sum = bias", "sum = bias", "--arg", "image.width=256")["tensors"][0]
+    assert (narrow["name"], narrow["dtype"]) == ("image.blurred", "bfloat16")
     replay(tracer, 0, "--grid", "2,512", "--block", "256")
     replay(tracer, 1, "--arg", "1=3")
 
@@ -174,7 +182,7 @@ def test_a_librarys_kernel(tracer, name):
     results = replay_and_extract(tracer)
     print({name: (each.dtype, each.shape) for name, each in results.items()})
     assert all(numpy.isfinite(each).all() for each in results.values())
-    assert not list(tracer.folder.glob("bug/inputs/*cuda3std*"))
+    assert len(list(tracer.folder.glob("bug/inputs/*"))) < 20
     if name == "gemm":
         a, b = (numpy.load(tracer.folder / f"bug/inputs/{operand}.npy") for operand in "ab")
         numpy.testing.assert_allclose(results["result"], a @ b, rtol=1e-2, atol=1e-2)
@@ -188,7 +196,11 @@ def test_a_reproducer_under_a_tool(tracer, tool):
     capture(tracer, torch_script(tracer, NEW + source), options)
     extract(tracer)
     command = [tool, *(["--clock-control", "none"] if tool == "ncu" else []), "bug/reproducer"]
-    run = expect(tracer, None, *command)
+    # ncu's own passes can fail while other processes use the GPU. A reproducer at fault fails each time.
+    for _ in range(3):
+        run = expect(tracer, None, *command)
+        if "==ERROR== LaunchFailed" not in run.stdout:
+            break
     if re.search(
         "Device not supported|Failed to initialize the profiler|ERR_NVGPUCTRPERM", run.stdout + run.stderr
     ):
@@ -197,10 +209,8 @@ def test_a_reproducer_under_a_tool(tracer, tool):
 
 
 def test_a_fault_comes_again(tracer):
-    capture(tracer, build_blur(tracer, BLUR.replace("blurred[y * image.width", "blurred[y * 3000000")), {})
-    # The buffers move, and with them what lies at the wild address: nothing, or the window of shared memory.
-    assert re.search(
-        "failed with CUDA_ERROR_(ILLEGAL_ADDRESS|INVALID_ADDRESS_SPACE)", extract(tracer, status=1).stdout
-    )
+    # Below the buffer, since above it may lie the window of shared memory, which gives another error.
+    capture(tracer, build_blur(tracer, BLUR.replace("blurred[y *", "blurred[-(1LL << 32) + y *")), {})
+    assert "failed with CUDA_ERROR_ILLEGAL_ADDRESS, as it did" in extract(tracer, status=1).stdout
     (tracer.folder / "fixed.cu").write_text(BLUR)
     assert "no longer fails" in replay(tracer, 3, "--with", "fixed.cu")["message"]

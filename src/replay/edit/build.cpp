@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include "base/messages.h"
 #include "base/text.h"
 #include "binary/kernel_query.h"
 #include "replay/edit/compilers.h"
@@ -96,6 +97,25 @@ std::vector<Sort> sorts_of(const Build& build) {
   return sorts.size() == build.params.size() ? sorts : std::vector<Sort>(build.params.size());
 }
 
+bool is_cuda_source(const std::string& file) { return file.ends_with(".cu") || file.ends_with(".cuh"); }
+
+bool lacks_name_or_type(const ReplayOptions& options, const std::vector<Entry>& entries) {
+  bool has_default_type = false;
+  std::vector<std::string> names;
+  for (const std::string& each : options.changes.arguments) names.push_back(each.substr(0, each.find('=')));
+  for (const std::string& each : options.dtypes) {
+    const std::string name = parse_dtype(each).first;
+    name.empty() ? void(has_default_type = true) : names.push_back(name);
+  }
+  const auto is_unknown = [&](const std::string& name) {
+    return std::ranges::none_of(entries, [&](const Entry& entry) { return entry.is_called(name); });
+  };
+  return std::ranges::any_of(names, is_unknown) || std::ranges::any_of(entries, [&](const Entry& entry) {
+           return !has_default_type && entry.buffer && !entry.has_name() &&
+                  !entry.element_type(entry.tensor ? &*entry.tensor : nullptr);
+         });
+}
+
 class Builder {
  public:
   Builder(const Changes& changes, const Logged& logged, const std::vector<Operation>& launches)
@@ -110,8 +130,7 @@ class Builder {
   }
 
   std::map<std::uint32_t, Build> build() {
-    const std::string extension = std::filesystem::path(changes_.file).extension();
-    const bool is_triton = extension == ".py", is_cuda = extension == ".cu" || extension == ".cuh";
+    const bool is_triton = changes_.file.ends_with(".py"), is_cuda = is_cuda_source(changes_.file);
     std::string contents(binary::as_text(binary::MappedFile(changes_.file).bytes()));
     if (!is_triton && !changes_.constants.empty())
       throw std::invalid_argument("--constant is for a Triton .py file");
@@ -128,7 +147,9 @@ class Builder {
     if (is_triton) {
       add_triton(contents);
     } else {
-      if (is_cuda) contents = compile_cuda(changes_, device_, originals_.begin()->second.kernel, wanted);
+      if (is_cuda)
+        contents =
+            compile_cuda(changes_, device_, originals_.begin()->second.kernel, wanted, Purpose::kToRun);
       add_code(Offer(std::move(contents), changes_.file, device_), wanted);
     }
     if (!builds_.empty()) return std::move(builds_);
@@ -184,9 +205,8 @@ class Builder {
       const auto source = std::ranges::find(captured, build.sources[index], &record::Param::offset);
       if (source == captured.end()) refuse(original, fmt::format("parameter {} is not among them", index));
       const Entry* entry = original.whole(static_cast<std::size_t>(source - captured.begin()));
-      const std::string name =
-          fmt::format("parameter {}{}", index,
-                      entry == nullptr || entry->name.starts_with("arg") ? "" : " (" + entry->name + ")");
+      const std::string name = fmt::format(
+          "parameter {}{}", index, entry == nullptr || !entry->has_name() ? "" : " (" + entry->name + ")");
       if (source->size != build.params[index].size)
         refuse(original,
                fmt::format("{} has {} bytes, and not {}", name, build.params[index].size, source->size));
@@ -291,6 +311,41 @@ std::string_view Build::ptx() const {
 std::map<std::uint32_t, Build> build_kernels(const Changes& changes, const Logged& logged,
                                              const std::vector<Operation>& launches) {
   return Builder(changes, logged, launches).build();
+}
+
+void take_types_from_source(const ReplayOptions& options, const std::map<std::uint32_t, Build>& builds,
+                            const std::vector<const Operation*>& launches, Logged& logged) {
+  const auto entries_of = [&](const Operation* launch) -> auto& {
+    return logged.launches.at(*launch->seq).entries;
+  };
+  const auto is_lacking = [&](const Operation* launch) {
+    return lacks_name_or_type(options, entries_of(launch));
+  };
+  if (!is_cuda_source(options.changes.file) || std::ranges::none_of(launches, is_lacking)) return;
+  std::vector<KernelName> wanted;
+  wanted.reserve(builds.size());
+  for (const auto& [id, build] : builds) wanted.emplace_back(build.symbol);
+  const record::Kernel& captured = logged.kernels.at(builds.begin()->first);
+  std::string cubin;
+  try {
+    cubin = compile_cuda(options.changes, binary::Architecture::parse(captured.architecture).value().number,
+                         captured, wanted, Purpose::kForTypes);
+  } catch (const std::runtime_error&) {
+    return say("{} does not compile with -G, so its names and types are not known", options.changes.file);
+  }
+  std::map<std::uint32_t, std::vector<binary::DebugValue>> params;
+  for (const auto& [id, build] : builds) {
+    auto declared = binary::read_debug_params(binary::as_bytes(cubin), build.symbol);
+    if (declared &&
+        std::ranges::equal(*declared, build.params, {}, &binary::DebugValue::size, &binary::Param::size))
+      params[id] = std::move(*declared);
+  }
+  for (const Operation* launch : launches) {
+    const std::vector<std::uint32_t>& sources = builds.at(*launch->kernel_id).sources;
+    const std::vector<binary::DebugValue>& declared = params[*launch->kernel_id];
+    for (std::size_t index = 0; index < std::min(sources.size(), declared.size()); ++index)
+      describe_by_source(entries_of(launch), declared[index], sources[index]);
+  }
 }
 
 }  // namespace kspy::replay

@@ -28,4 +28,9 @@ struct Build {
 std::map<std::uint32_t, Build> build_kernels(const Changes& changes, const Logged& logged,
                                              const std::vector<Operation>& launches);
 
+// The captured code may lack names and types that an edited .cu has. If the options need those, this compiles
+// the file once more, and gives them to the entries of `launches`.
+void take_types_from_source(const ReplayOptions& options, const std::map<std::uint32_t, Build>& builds,
+                            const std::vector<const Operation*>& launches, Logged& logged);
+
 }  // namespace kspy::replay

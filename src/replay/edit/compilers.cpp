@@ -70,12 +70,13 @@ std::string instantiation_of(const binary::KernelName& kernel, std::size_t numbe
 }  // namespace
 
 std::string compile_cuda(const Changes& changes, std::uint32_t architecture, const record::Kernel& captured,
-                         const std::vector<binary::KernelName>& wanted) {
+                         const std::vector<binary::KernelName>& wanted, Purpose purpose) {
   const ScratchFolder scratch;
   const std::string file = std::filesystem::absolute(changes.file), cubin = scratch.path() / "kernel.cubin";
   // From sm_90 on, the suffix allows all that the device has.
   const std::string target = fmt::format("-arch=sm_{}{}", architecture, architecture >= 90 ? "a" : "");
-  Subprocess nvcc{{"nvcc", "-cubin", "-lineinfo", target, "-o", cubin, "-x", "cu"}};
+  Subprocess nvcc{
+      {"nvcc", "-cubin", purpose == Purpose::kToRun ? "-lineinfo" : "-G", target, "-o", cubin, "-x", "cu"}};
   try {
     nvcc.arguments[0] = find_cuda_tool("nvcc");
   } catch (const CannotRun&) {
@@ -92,7 +93,9 @@ std::string compile_cuda(const Changes& changes, std::uint32_t architecture, con
   const auto compile = [&](const std::string& instances) {
     write_file(nvcc.arguments.back(), fmt::format("#include \"{}\"\n{}", file, instances));
     try {
-      nvcc.run(STDERR_FILENO);
+      const Fd dropped(open("/dev/null", O_WRONLY | O_CLOEXEC));
+      const int messages = purpose == Purpose::kToRun ? STDERR_FILENO : dropped.get();
+      nvcc.run(messages, messages);
     } catch (const std::runtime_error& error) {
       throw std::runtime_error(fmt::format("{} does not compile: {}", changes.file, error.what()));
     }

@@ -6,9 +6,12 @@
 
 namespace kspy::replay {
 
+// A build for its types has debug data, and its compiler's messages are dropped.
+enum class Purpose : bool { kToRun, kForTypes };
+
 // Returns a cubin. It also instantiates the templates among `wanted` that the file only defines.
 std::string compile_cuda(const Changes& changes, std::uint32_t architecture, const record::Kernel& captured,
-                         const std::vector<binary::KernelName>& wanted);
+                         const std::vector<binary::KernelName>& wanted, Purpose purpose);
 
 // Triton keeps the same beside each cubin in its cache.
 struct TritonFacts {

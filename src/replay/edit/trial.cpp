@@ -380,7 +380,7 @@ int try_changes(const ReplayOptions& options) {
   const binary::MappedFile memory(capture.memory_file);
   require_intact(capture, options, memory.bytes());
   std::vector<const Operation*> wanted = selected_launches(capture, options);
-  const Logged logged(options.folder, capture, wanted);
+  Logged logged(options.folder, capture, wanted);
 
   // Which kernels the file has is not known yet, so another one may well lack an argument.
   std::vector<Operation> changed;
@@ -395,6 +395,7 @@ int try_changes(const ReplayOptions& options) {
   if (!changes.file.empty()) {
     builds = build_kernels(changes, logged, changed);
     std::erase_if(wanted, [&](const Operation* launch) { return !builds.contains(*launch->kernel_id); });
+    take_types_from_source(options, builds, wanted, logged);
   }
   const auto symbol_of = [&](const Operation* launch) {
     return capture.kernels.at(*launch->kernel_id).symbol;

@@ -76,11 +76,11 @@ Entry entry_called(const std::string& name, const std::vector<Entry>& entries, s
       names.push_back(entry.type.empty() ? entry.name : fmt::format("{} ({})", entry.name, entry.type));
   }
   if (found.size() == 1) return *found[0];
-  throw std::invalid_argument(fmt::format(
-      "--arg: the launch has {} argument called {}. Its scalars are: {}. A struct's member needs -G, a "
-      "layout, or its offset among all {} bytes, as in args+24=2.0",
-      found.empty() ? "no" : "more than one", name,
-      names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")), param_bytes));
+  throw std::invalid_argument(
+      fmt::format("--arg: the launch has {} argument called {}. Its scalars are: {}. A struct's member needs "
+                  "--with its .cu, -G, a layout, or its offset among all {} bytes, as in args+24=2.0",
+                  found.empty() ? "no" : "more than one", name,
+                  names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")), param_bytes));
 }
 
 std::string bytes_of_variable(CUmodule module, const std::string& name, CUdeviceptr* place = nullptr) {

@@ -2,6 +2,7 @@
 #include "base/files.h"
 #include "base/shell.h"
 #include "base/text.h"
+#include "binary/cubin.h"
 #include "binary/kernel_query.h"
 #include "binary/mapped_file.h"
 #include "record/captured_memory.h"
@@ -114,11 +115,34 @@ std::string file_name_for(std::string name, std::set<std::string>& taken) {
   return unique;
 }
 
+// By area. The module brings such a variable itself: it has its initial value before and after the launch,
+// and nothing points to it.
+std::vector<bool> find_untouched_variables(const Extracted& found, const Captured::Code& code) {
+  const Footprint& footprint = *found.footprint;
+  std::vector<bool> are_untouched(footprint.areas.size());
+  if (code.image.extension() != ".cubin") return are_untouched;
+  const binary::MappedFile file(code.image);
+  for (const binary::Variable& variable : binary::Cubin(file.bytes()).variables()) {
+    const auto area = std::ranges::find(footprint.areas, variable.name, &Area::symbol);
+    if (area == footprint.areas.end() || variable.name.empty() || variable.is_relocated ||
+        area->is_pointed_to)
+      continue;
+    const auto index = static_cast<std::size_t>(area - footprint.areas.begin());
+    std::vector<std::byte> initial(variable.initial.begin(), variable.initial.end());
+    initial.resize(area->range.size);
+    are_untouched[index] =
+        footprint.before[index] == initial && (found.after.empty() || found.after[index] == initial);
+  }
+  return are_untouched;
+}
+
 // What is all zeros needs no file, unless it is a tensor that someone may want to edit.
-std::vector<SavedPart> parts_to_save(const Extracted& found) {
+std::vector<SavedPart> parts_to_save(const Extracted& found, const Captured::Code& code) {
+  const std::vector<bool> is_untouched = find_untouched_variables(found, code);
   std::vector<SavedPart> saved;
   std::set<std::string> names;
   for (std::size_t index = 0; index < found.footprint->areas.size(); ++index) {
+    if (is_untouched[index]) continue;
     const Area& area = found.footprint->areas[index];
     const std::vector<std::byte>& before = found.footprint->before[index];
     const std::vector<std::byte>& after =
@@ -194,7 +218,7 @@ void extract_launch(const CaptureOptions& options, const std::string& output) {
                               *found.footprint,
                               options.tolerance,
                               found.fault,
-                              parts_to_save(found)};
+                              parts_to_save(found, capture.kernels.at(*launch.kernel_id))};
   write_folder(output, reproducer, found);
 
   const auto count = [&](bool SavedPart::* role) {

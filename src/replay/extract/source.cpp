@@ -70,7 +70,18 @@ class SourceWriter {
     line(
         "\n  // A tensor has the name of its file, its offset in bytes, its type, its shape and its "
         "strides.");
-    for (std::size_t area = 0; area < it_.footprint.areas.size(); ++area) write_buffer(area);
+    std::size_t initial = 0;
+    for (std::size_t area = 0; area < it_.footprint.areas.size(); ++area) {
+      if (it_.footprint.areas[area].symbol.empty() ||
+          std::ranges::count(it_.parts, area, &SavedPart::area) > 0) {
+        write_buffer(area);
+      } else {
+        ++initial;
+      }
+    }
+    if (initial > 0)
+      line("  // {} as the module loads {}.", counted(initial, "other variable is", "other variables are"),
+           initial == 1 ? "it" : "them");
     line("");
     write_params();
     line("  return launch.run(argc, argv);\n}}");
@@ -106,19 +117,20 @@ class SourceWriter {
 
   void write_buffer(std::size_t index) {
     const Area& area = it_.footprint.areas[index];
-    line("  Buffer& buf{} = launch.buffer({:#x}, {}{});", index, area.range.address, area.range.size,
+    const std::size_t number = number_of_area_.emplace(index, number_of_area_.size()).first->second;
+    line("  Buffer& buf{} = launch.buffer({:#x}, {}{});", number, area.range.address, area.range.size,
          area.symbol.empty() ? "" : ", " + literal(area.symbol));
-    if (area.idle_bytes > 0) line("  buf{}.unsaved_size = {};", index, area.idle_bytes);
-    if (area.holds_pointers) line("  buf{}.holds_pointers = true;", index);
-    if (area.is_scratch) line("  buf{}.is_scratch = true;", index);
+    if (area.idle_bytes > 0) line("  buf{}.unsaved_size = {};", number, area.idle_bytes);
+    if (area.holds_pointers) line("  buf{}.holds_pointers = true;", number);
+    if (area.is_scratch) line("  buf{}.is_scratch = true;", number);
     for (const SavedPart& saved : it_.parts) {
       if (saved.area != index) continue;
       const Part& part = *saved.part;
       const std::string tensor = fmt::format(
           "{{{}, {}, {}, {{{}}}, {{{}}}}}", literal(saved.file), part.offset, type_in_source(part),
           fmt::join(part.view.shape, ", "), fmt::join(part.view.strides, ", "));
-      if (saved.is_input) line("  buf{}.input({});", index, tensor);
-      if (saved.is_output) line("  buf{}.output({});", index, tensor);
+      if (saved.is_input) line("  buf{}.input({});", number, tensor);
+      if (saved.is_output) line("  buf{}.output({});", number, tensor);
     }
   }
 
@@ -137,7 +149,7 @@ class SourceWriter {
       const bool is_map =
           offset % 16 == 0 && decode::read_tensor_map(std::span(params_).subspan(offset), room);
       take(offset, decode::kAddressSize,
-           fmt::format("pointer({}, buf{}{})", offset, area,
+           fmt::format("pointer({}, buf{}{})", offset, number_of_area_.at(area),
                        distance != 0 ? fmt::format(", {}", distance) : ""),
            (entry != it_.entries.end() ? entry->name : "") +
                (is_map ? ": a TMA descriptor starts with its tensor's address" : ""));
@@ -163,6 +175,7 @@ class SourceWriter {
 
   const Reproducer& it_;
   std::vector<std::byte> params_;
+  std::map<std::size_t, std::size_t> number_of_area_;
   std::string text_;
 };
 

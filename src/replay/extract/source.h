@@ -21,7 +21,7 @@ struct Reproducer {
   const Footprint& footprint;
   std::optional<decode::Tolerance> tolerance;
   std::string fault;
-  std::vector<SavedPart> parts = {};
+  std::vector<SavedPart> parts = {};  // An area that has none is left out if it is a variable.
 
   std::string_view code_file() const {
     return code.image.extension() == ".ptx" ? "kernel.ptx" : "kernel.cubin";
