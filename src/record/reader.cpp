@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 #include <simdjson.h>
 
-#include <bitset>
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include "log/line_reader.h"
 #include "record/capture.h"
@@ -94,7 +94,9 @@ bool read_integer(Json json, bool is_signed, std::size_t size, void* value) {
   const int bits = static_cast<int>(8 * size) - (is_signed ? 1 : 0);
   if (number < 0 && !is_signed) return false;
   if (bits < 63 && (number < 0 ? ~number : number) >> bits != 0) return false;
-  size == sizeof number ? std::memcpy(value, &number, sizeof number) : std::memcpy(value, &number, size);
+  // A copy of a constant size needs no call.
+  if (size == 8) return std::memcpy(value, &number, 8), true;
+  size == 4 ? std::memcpy(value, &number, 4) : std::memcpy(value, &number, size);
   return true;
 }
 
@@ -163,6 +165,30 @@ std::string why_refused(std::string_view text, simdjson::error_code error) {
 template const Form& form_of<Launch>();
 template const Form& form_of<Copy>();
 
+// A Form whose parts have been looked up, and which learns the order of its keys.
+struct ResolvedForm {
+  struct Field {
+    std::string_view name;
+    std::size_t offset;
+    ResolvedForm* resolved;  // Null if the field is to be skipped.
+    Field* next = nullptr;   // The one that came after it the last time.
+  };
+
+  const Form& form;
+  ResolvedForm* inner = nullptr;
+  std::vector<Field> fields;
+  Field* first = nullptr;
+
+  // Null if there is none. Objects of one form mostly have the same keys, so the guess is mostly right.
+  Field* find(std::string_view key, Field*& guess) {
+    if (guess != nullptr && is_same_key(guess->name, key)) return guess;
+    for (Field& field : fields) {
+      if (is_same_key(field.name, key)) return guess = &field;
+    }
+    return nullptr;
+  }
+};
+
 // Only objects and lists cost a call: the scalars of a launch are most of what `summary` waits for.
 class Filler {
  public:
@@ -172,50 +198,53 @@ class Filler {
   // Three bytes of text can stand for a struct of hundreds, so a line's length is no bound.
   bool is_too_large() const { return list_bytes > std::size_t{256} << 20; }
 
+  ResolvedForm& resolve(const Form& form) {
+    // It is entered first, since an argument's members are arguments.
+    const auto [entry, is_new] = resolved_forms_.try_emplace(&form, ResolvedForm{form});
+    ResolvedForm& resolved = entry->second;
+    if (!is_new) return resolved;
+    if (form.inner != nullptr) resolved.inner = &resolve(form.inner());
+    for (const Form::Field& field : form.fields)
+      resolved.fields.push_back({field.name, field.offset, &resolve(field.form())});
+    return resolved;
+  }
+
   // Of the fields that are kNeeded, it returns the first that is missing.
-  [[gnu::flatten, gnu::noinline]] std::string_view fill_object(simdjson::dom::object object, const Form& form,
-                                                               void* value) {
-    const std::size_t count = form.fields.size();
-    std::bitset<kMaxFields> is_filled;
-    // Objects of one form mostly have the same keys, so the search starts at the field that came next before.
-    std::array<std::uint8_t, kMaxFields + 1>& successors = successors_[count % successors_.size()];
-    std::size_t previous = kMaxFields;
+  [[gnu::flatten, gnu::noinline]] std::string_view fill_object(simdjson::dom::object object,
+                                                               ResolvedForm& resolved, void* value) {
+    std::array<bool, kMaxFields> filled{};
+    ResolvedForm::Field** guess = &resolved.first;
     for (const simdjson::dom::key_value_pair each : object) {
-      std::size_t at = successors[previous] < count ? successors[previous] : 0;
-      for (std::size_t tries = 0; tries < count; ++tries, at = at + 1 < count ? at + 1 : 0) {
-        const Form::Field& field = form.fields[at];
-        if (!is_same_key(field.name, each.key)) continue;
-        successors[std::exchange(previous, at)] = static_cast<std::uint8_t>(at);
-        // A table writes null for each field that a record lacked.
-        if (field.form == nullptr || each.value.is_null()) break;
-        // The first `type` has chosen the struct, and Record::as() trusts it.
-        if (is_filled[at] && field.name == "type") break;
-        is_filled[at] = fill(each.value, field.form(), static_cast<char*>(value) + field.offset);
-        if (!is_filled[at] && misfit.empty()) misfit = field.name;
-        break;
-      }
+      ResolvedForm::Field* const field = resolved.find(each.key, *guess);
+      if (field == nullptr) continue;
+      guess = &field->next;
+      // A table writes null for each field that a record lacked.
+      if (field->resolved == nullptr || each.value.is_null()) continue;
+      bool& is_filled = filled[static_cast<std::size_t>(field - resolved.fields.data())];
+      // The first `type` has chosen the struct, and Record::as() trusts it.
+      if (is_filled && field->name == "type") continue;
+      is_filled = fill(each.value, *field->resolved, static_cast<char*>(value) + field->offset);
+      if (!is_filled && misfit.empty()) misfit = field->name;
     }
-    for (const std::size_t at : form.needed) {
-      if (!is_filled[at]) return form.fields[at].name;
+    for (const std::size_t at : resolved.form.needed) {
+      if (!filled[at]) return resolved.fields[at].name;
     }
     return {};
   }
 
-  bool fill(Json json, const Form& form, void* value) {
-    const bool is_optional = form.kind == Form::kOptional;
-    const bool fits =
-        fill_value(json, is_optional ? form.inner() : form, is_optional ? form.add(value) : value);
-    if (is_optional && !fits) form.clear(value);
+  bool fill(Json json, ResolvedForm& resolved, void* value) {
+    const bool is_optional = resolved.form.kind == Form::kOptional;
+    const bool fits = fill_value(json, is_optional ? *resolved.inner : resolved,
+                                 is_optional ? resolved.form.add(value) : value);
+    if (is_optional && !fits) resolved.form.clear(value);
     return fits;
   }
 
  private:
   static constexpr std::size_t kMaxFields = 128;
 
-  // By a form's number of fields, which tells most forms apart. A wrong guess only costs time.
-  static inline thread_local std::array<std::array<std::uint8_t, kMaxFields + 1>, kMaxFields> successors_{};
-
-  bool fill_value(Json json, const Form& form, void* value) {
+  bool fill_value(Json json, ResolvedForm& resolved, void* value) {
+    const Form& form = resolved.form;
     std::string_view text;
     switch (form.kind) {
       case Form::kBool: return read_bool(json, value);
@@ -236,32 +265,35 @@ class Filler {
                    : read_real<Number>(json, value);
       case Form::kOptional: return false;  // No struct that is read has one within another.
       case Form::kDim3:
-      case Form::kList: return json.is_array() && fill_list(simdjson::dom::array(json), form, value);
+      case Form::kList: return json.is_array() && fill_list(simdjson::dom::array(json), resolved, value);
       case Form::kObject: break;
     }
     if (!json.is_object()) return false;
-    text = fill_object(simdjson::dom::object(json), form, value);
+    text = fill_object(simdjson::dom::object(json), resolved, value);
     if (misfit.empty()) misfit = text;
     return text.empty();
   }
 
   // An element that does not fit keeps its place.
-  [[gnu::flatten, gnu::noinline]] bool fill_list(simdjson::dom::array list, const Form& form, void* value) {
+  [[gnu::flatten, gnu::noinline]] bool fill_list(simdjson::dom::array list, ResolvedForm& resolved,
+                                                 void* value) {
+    const Form& form = resolved.form;
     if (form.kind == Form::kDim3) {
       auto* extent = static_cast<std::uint32_t*>(value);
       return list.size() == 3 && std::all_of(list.begin(), list.end(), [&](Json each) {
                return read_integer(each, false, 4, extent++);
              });
     }
-    const Form& inner = form.inner();
     // The parser stops counting at 2^24, which is then too many.
-    list_bytes += list.size() * std::max<std::size_t>(inner.size, 32);
+    list_bytes += list.size() * std::max<std::size_t>(resolved.inner->form.size, 32);
     if (is_too_large()) return false;
     form.reserve(value, list.size());
     bool fits = true;
-    for (const Json each : list) fits &= fill(each, inner, form.add(value));
+    for (const Json each : list) fits &= fill(each, *resolved.inner, form.add(value));
     return fits;
   }
+
+  std::map<const Form*, ResolvedForm> resolved_forms_;
 };
 
 struct Parser::State {
@@ -274,9 +306,11 @@ Parser::~Parser() = default;
 
 bool Parser::read(std::string_view json, const Form& form, void* value) {
   Json root;
-  state_->filler = {};
+  Filler& filler = state_->filler;
+  filler.misfit = {};
+  filler.list_bytes = 0;
   return state_->parser.parse(json.data(), json.size()).get(root) == simdjson::SUCCESS &&
-         state_->filler.fill(root, form, value);
+         filler.fill(root, filler.resolve(form), value);
 }
 
 std::string_view Parser::misfit() const { return state_->filler.misfit; }
@@ -294,19 +328,19 @@ class Reader::Source {
       : options(std::move(given)), lines(path, options.before_waiting) {
     for_each_type([&]<typename T>(const T*) {
       const auto record = std::make_shared<T>();
-      types_.push_back({T::kType, form_of<T>(), record, record.get()});
+      types_.push_back({T::kType, filler.resolve(form_of<T>()), record, record.get()});
       return false;
     });
     const auto unknown = std::make_shared<Record>();
-    types_.push_back({"", form_of<Record>(), unknown, unknown.get()});
+    types_.push_back({"", filler.resolve(form_of<Record>()), unknown, unknown.get()});
     constexpr std::array kArguments = {name_of<Launch>(&Launch::args), name_of<Launch>(&Launch::undecoded),
                                        name_of<Launch>(&Launch::first_uses),
                                        name_of<Launch>(&Launch::op_args)};
     const bool skips = options.skips_arguments || options.is_raw;
-    for (Form::Field& field : types_.front().form.fields) {
+    for (ResolvedForm::Field& field : types_.front().resolved.fields) {
       if (std::ranges::count(kArguments, field.name) > 0 && (skips || options.defers_arguments))
-        field.form = nullptr;
-      if (field.name == name_of<Launch>(&Launch::gemm) && skips) field.form = nullptr;
+        field.resolved = nullptr;
+      if (field.name == name_of<Launch>(&Launch::gemm) && skips) field.resolved = nullptr;
     }
   }
 
@@ -323,9 +357,9 @@ class Reader::Source {
     }
     const Type& type =
         *std::find_if(types_.begin(), types_.end() - 1, [&](const Type& each) { return each.name == type_; });
-    type.form.clear(type.whole.get());
+    type.resolved.form.clear(type.whole.get());
     filler.list_bytes = 0;
-    std::string_view lacking = filler.fill_object(object, type.form, type.whole.get());
+    std::string_view lacking = filler.fill_object(object, type.resolved, type.whole.get());
     refuse_if_too_large();
     if (options.is_strict && !filler.misfit.empty()) lacking = filler.misfit;
     type.record->type = type_;
@@ -352,7 +386,7 @@ class Reader::Source {
  private:
   struct Type {
     std::string_view name;
-    Form form;
+    ResolvedForm& resolved;
     std::shared_ptr<void> whole;
     Record* record;
   };
@@ -365,7 +399,8 @@ class Reader::Source {
   void read_deferred(std::string_view name, T& value) {
     Json json;
     if (value || object[name].get(json) != simdjson::SUCCESS || json.is_null()) return;
-    if (!filler.fill(json, form_of<T>(), &value) && filler.misfit.empty()) filler.misfit = name;
+    if (!filler.fill(json, filler.resolve(form_of<T>()), &value) && filler.misfit.empty())
+      filler.misfit = name;
   }
 
   // Only for a launch as kspy lays it out, with the lists about its arguments last.
