@@ -10,17 +10,29 @@ constexpr std::size_t kMaxFreed = 100'000;
 
 }  // namespace
 
-const Buffer* BufferMap::Level::find(std::uint64_t address) const {
+BufferMap::Level::Ranges::iterator BufferMap::Level::first_to_reach(std::uint64_t address) const {
+  if (const auto recent = recent_at(address); recent != ranges_.end() && recent->first == address)
+    return recent;
   const auto above = ranges_.upper_bound(address);
-  if (above == ranges_.begin()) return nullptr;
-  const Range& range = std::prev(above)->second;
-  return address < range.end ? &range.buffer : nullptr;
+  if (above == ranges_.begin()) return above;
+  const auto below = std::prev(above);
+  return address < below->second.end ? recent_at(below->first) = below : above;
+}
+
+BufferMap::Level::Ranges::iterator BufferMap::Level::erase(Ranges::iterator range) {
+  recent_at(range->first) = ranges_.end();
+  return ranges_.erase(range);
+}
+
+const Buffer* BufferMap::Level::find(std::uint64_t address) const {
+  const auto range = first_to_reach(address);
+  return range != ranges_.end() && range->first <= address ? &range->second.buffer : nullptr;
 }
 
 std::uint64_t BufferMap::Level::boundary_after(std::uint64_t address) const {
-  const auto above = ranges_.upper_bound(address);
-  if (above != ranges_.begin() && address < std::prev(above)->second.end) return std::prev(above)->second.end;
-  return above != ranges_.end() ? above->first : UINT64_MAX;
+  const auto range = first_to_reach(address);
+  if (range == ranges_.end()) return UINT64_MAX;
+  return range->first <= address ? range->second.end : range->first;
 }
 
 std::vector<Buffer> BufferMap::Level::live() const {
@@ -36,32 +48,37 @@ void BufferMap::Level::set_freed(Range& range, bool is_freed) {
 }
 
 void BufferMap::Level::clear(std::uint64_t begin, std::uint64_t end) {
-  auto range = ranges_.upper_bound(begin);
-  if (range != ranges_.begin() && std::prev(range)->second.end > begin) --range;
+  clear_from(first_to_reach(begin), begin, end);
+}
+
+BufferMap::Level::Ranges::iterator BufferMap::Level::clear_from(Ranges::iterator range, std::uint64_t begin,
+                                                                std::uint64_t end) {
   while (range != ranges_.end() && range->first < end) {
     // A live buffer in the way has gone unseen, with its context.
     set_freed(range->second, true);
     if (range->second.end > end) ranges_.emplace_hint(std::next(range), end, range->second);
     range->second.end = begin;
-    range = range->first < begin ? std::next(range) : ranges_.erase(range);
+    range = range->first < begin ? std::next(range) : erase(range);
   }
+  return range;
 }
 
 void BufferMap::Level::add(const Buffer& buffer, std::uint64_t context) {
   const Range added{buffer.address + buffer.size, buffer, context};
+  const auto first = first_to_reach(buffer.address);
   // An allocator mostly gives out the very block that it got back.
-  if (const auto same = ranges_.find(buffer.address);
-      same != ranges_.end() && same->second.end == added.end) {
-    same->second = added;
+  if (first != ranges_.end() && first->first == buffer.address && first->second.end == added.end) {
+    first->second = added;
     return;
   }
-  clear(buffer.address, added.end);
-  ranges_.emplace(buffer.address, added);
+  recent_at(buffer.address) =
+      ranges_.emplace_hint(clear_from(first, buffer.address, added.end), buffer.address, added);
   if (ranges_.size() < sweep_at_ + kMaxFreed) return;
   std::erase_if(ranges_, [](const auto& entry) {
     const Range& range = entry.second;
     return range.buffer.is_freed && range.buffer.reservation == 0 && !range.is_unmapped;
   });
+  recent_.fill(ranges_.end());
   sweep_at_ = ranges_.size();
 }
 
@@ -86,10 +103,8 @@ void BufferMap::Level::set_unmapped(std::uint64_t begin, std::uint64_t end, bool
 }
 
 void BufferMap::Level::forget_freed(std::uint64_t begin, std::uint64_t end) {
-  auto range = ranges_.upper_bound(begin);
-  if (range != ranges_.begin() && std::prev(range)->second.end > begin) --range;
-  while (range != ranges_.end() && range->first < end)
-    range = range->second.buffer.is_freed ? ranges_.erase(range) : std::next(range);
+  for (auto range = first_to_reach(begin); range != ranges_.end() && range->first < end;)
+    range = range->second.buffer.is_freed ? erase(range) : std::next(range);
 }
 
 void BufferMap::Level::forget_reservation(std::uint64_t begin, std::uint64_t end) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <span>
 
@@ -58,7 +59,8 @@ class BufferMap {
   // `lifetime` is for the buffer that the event makes.
   void apply(const wire::MemoryEvent& event, std::shared_ptr<Lifetime> lifetime = nullptr);
 
-  // A freed buffer is found until its memory is given out again. Valid until the next change.
+  // A freed buffer is found until its memory is given out again. Valid until the next change. It updates a
+  // cache, so two threads must not call it at once.
   const Buffer* find(std::uint64_t address) const {
     // Most words that a scan tries are nowhere near.
     return address >= lowest_ && address < highest_ ? look_up(address) : nullptr;
@@ -101,7 +103,7 @@ class BufferMap {
   // Ranges that do not overlap. A freed buffer keeps those of its bytes that have not been reused.
   class Level {
    public:
-    explicit Level(std::vector<Buffer>& changed) : changed_(changed) {}
+    explicit Level(std::vector<Buffer>& changed) : changed_(changed) { recent_.fill(ranges_.end()); }
 
     const Buffer* find(std::uint64_t address) const;
     std::uint64_t boundary_after(std::uint64_t address) const;
@@ -128,13 +130,29 @@ class BufferMap {
       bool is_unmapped = false;
     };
 
+    using Ranges = std::map<std::uint64_t, Range>;  // By their starts.
+    static constexpr int kRecentBits = 11;
+
+    // The range that has the address, or else the next one.
+    Ranges::iterator first_to_reach(std::uint64_t address) const;
     auto starting_in(std::uint64_t begin, std::uint64_t end) {
-      return std::ranges::subrange(ranges_.lower_bound(begin), ranges_.lower_bound(std::max(begin, end)));
+      auto first = first_to_reach(begin);
+      if (first != ranges_.end() && first->first < begin) ++first;
+      return std::ranges::subrange(first, ranges_.end()) |
+             std::views::take_while([end](const auto& range) { return range.first < end; });
     }
+    Ranges::iterator& recent_at(std::uint64_t start) const {
+      return recent_[start * 0x9E3779B97F4A7C15 >> (64 - kRecentBits)];
+    }
+    Ranges::iterator erase(Ranges::iterator range);
+    // `range` is the first to reach `begin`. Returns the one behind the cleared bytes.
+    Ranges::iterator clear_from(Ranges::iterator range, std::uint64_t begin, std::uint64_t end);
     void set_freed(Range& range, bool is_freed);
 
     std::vector<Buffer>& changed_;
-    std::map<std::uint64_t, Range> ranges_;
+    mutable Ranges ranges_;  // So that one search serves const and other members.
+    // Most pointers are to the start of a range, and searching would take a tenth of the collector's time.
+    mutable std::array<Ranges::iterator, 1 << kRecentBits> recent_;
     std::size_t sweep_at_ = 0;
   };
 

@@ -51,10 +51,30 @@ void write_scalar(Text& text, const std::byte* bytes, decode::Scalar scalar) {
   }
 }
 
-// PTX declares a pointer and a long alike.
-bool may_hide_pointers(const Field& field) {
-  return field.kind == Field::Kind::kOpaque ||
+// Most launches have several, so their fields are inlined.
+[[gnu::flatten]] void write_buffer(Text& text, const Buffer& buffer, std::uint64_t pointer) {
+  char separator = '{';
+  record::write_fields(text << key<&Argument::buffer>, buffer.describe(pointer), separator);
+  text << '}';
+}
+
+bool may_hold_pointers(const Field& field) {
+  if (field.kind == Field::Kind::kComposite) return std::ranges::any_of(field.children, may_hold_pointers);
+  // PTX declares a pointer and a long alike.
+  return field.is_pointer() || field.kind == Field::Kind::kOpaque ||
          (field.numeric.element == decode::Scalar{Encoding::kSignless, kWord} && !field.numeric.is_vector);
+}
+
+void bind_words(const Field& field, const std::byte* params, const BufferMap& buffers,
+                std::vector<Binding>& bindings) {
+  const bool is_typed = field.is_pointer();
+  const std::uint32_t first = is_typed ? field.offset : (field.offset + kWord - 1) / kWord * kWord;
+  const std::uint32_t end = field.offset + field.size;
+  for (std::uint32_t offset = first; offset + kWord <= end; offset += kWord) {
+    // Unused members hold stale pointers, so a guess at freed memory would be a false alarm.
+    const Buffer* buffer = buffers.find(decode::load<std::uint64_t>(params + offset));
+    if (buffer != nullptr && (is_typed || !buffer->is_freed)) bindings.emplace_back(offset, *buffer);
+  }
 }
 
 bool shows_a_tensor(const Field& field) {
@@ -103,7 +123,7 @@ class ArgumentFormat::Writer {
       if (!field.is_in_use(arguments)) continue;
       text << std::string_view(entry.opening).substr(std::exchange(skipped_commas, 0));
       if (field.kind == Field::Kind::kComposite) {
-        write_list(std::span(entry.children).first(field.used.within(entry.children.size(), arguments)));
+        write_list(entry.children_in_use(arguments));
       } else if (field.kind == Field::Kind::kOpaque) {
         entry.may_be_scalar ? write_guess(field) : write_pointers_in(field);
         write_hex(field);
@@ -126,7 +146,7 @@ class ArgumentFormat::Writer {
     bindings = bindings.subspan(1);
     const auto pointer = decode::load<std::uint64_t>(at(offset));
     text.pointer(pointer);
-    record::write(text << key<&Argument::buffer>, buffer.describe(pointer));
+    write_buffer(text, buffer, pointer);
     if (!tensors.empty()) {
       if (tensors[0].tensor) record::write(text << key<&Argument::tensor>, tensors[0].tensor);
       if (!tensors[0].access.empty()) (text << key<&Argument::access>).quoted(tensors[0].access);
@@ -223,24 +243,26 @@ std::vector<ArgumentFormat::Entry> ArgumentFormat::prepare(const std::vector<Fie
     if (field.kind == Field::Kind::kNumeric)
       opening << (field.numeric.is_vector ? key<&Argument::values> : key<&Argument::value>);
     entries.push_back({&field, std::string(opening.view()), decode::may_be_scalar(field) && field.size >= 4,
-                       prepare(field.children)});
+                       may_hold_pointers(field), prepare(field.children)});
   }
   return entries;
 }
 
 void ArgumentFormat::bind(const decode::Arguments& arguments, const BufferMap& buffers,
                           std::vector<Binding>& bindings) const {
-  const auto bind_leaf = [&](const Field& field) {
-    const bool is_typed = field.is_pointer();
-    if (!is_typed && !may_hide_pointers(field)) return;
-    const std::uint32_t first = is_typed ? field.offset : (field.offset + kWord - 1) / kWord * kWord;
-    for (std::uint32_t offset = first; offset + kWord <= field.offset + field.size; offset += kWord) {
-      // Unused members hold stale pointers, so a guess at freed memory would be a false alarm.
-      const Buffer* buffer = buffers.find(decode::load<std::uint64_t>(arguments.bytes + offset));
-      if (buffer != nullptr && (is_typed || !buffer->is_freed)) bindings.push_back({offset, *buffer});
+  bind(entries_, arguments, buffers, bindings);
+}
+
+void ArgumentFormat::bind(std::span<const Entry> entries, const decode::Arguments& arguments,
+                          const BufferMap& buffers, std::vector<Binding>& bindings) {
+  for (const Entry& entry : entries) {
+    if (!entry.may_hold_pointers || !entry.field->is_in_use(arguments)) continue;
+    if (entry.field->kind != Field::Kind::kComposite) {
+      bind_words(*entry.field, arguments.bytes, buffers, bindings);
+    } else {
+      bind(entry.children_in_use(arguments), arguments, buffers, bindings);
     }
-  };
-  for (const Field& field : fields_) decode::for_each_leaf(field, arguments, bind_leaf);
+  }
 }
 
 void ArgumentFormat::write(Text& text, const decode::Arguments& arguments, std::span<const Binding> bindings,

@@ -59,12 +59,18 @@ class ArgumentFormat {
   struct Entry {
     const decode::Field* field;
     std::string opening;
-    bool may_be_scalar;
+    bool may_be_scalar, may_hold_pointers;
     std::vector<Entry> children;
+
+    std::span<const Entry> children_in_use(const decode::Arguments& arguments) const {
+      return std::span(children).first(field->used.within(children.size(), arguments));
+    }
   };
   class Writer;
 
   static std::vector<Entry> prepare(const std::vector<decode::Field>& fields);
+  static void bind(std::span<const Entry> entries, const decode::Arguments& arguments,
+                   const BufferMap& buffers, std::vector<Binding>& bindings);
 
   std::vector<decode::Field> fields_;
   std::vector<Entry> entries_;

@@ -33,19 +33,14 @@ std::optional<decode::DescribedTensor> read_descriptor(const Launch& launch, con
                                     room_behind(launch, binding));
 }
 
-void set_geometry(record::Tensor& tensor, decode::Geometry geometry) {
-  tensor.shape = std::move(geometry.shape);
-  tensor.strides = std::move(geometry.strides);
-}
-
 // What the kernel's own parameters say of a pointer that lies in `field`.
 std::optional<record::Tensor> described_by_kernel(const Launch& launch, const decode::Field& field,
                                                   const Binding& binding) {
   if (std::optional<decode::DescribedTensor> described = read_descriptor(launch, field, binding)) {
-    record::Tensor tensor{.dtype = decode::ElementType{described->element}.name(),
+    return record::Tensor{.dtype = decode::ElementType{described->element}.name(),
+                          .shape = std::move(described->geometry.shape),
+                          .strides = std::move(described->geometry.strides),
                           .inferred = !described->has_sure_type()};
-    set_geometry(tensor, std::move(described->geometry));
-    return tensor;
   }
   if (!field.is_pointer() || !(field.pointee.is_tensor || launch.origin.tensors)) return std::nullopt;
   const std::optional<decode::NumericType> type = field.pointee.element_in(launch.arguments());
@@ -59,8 +54,10 @@ std::optional<record::Tensor> described_by_kernel(const Launch& launch, const de
   if (!field.pointee.shape_rule || type->is_vector) return tensor;
   std::optional<decode::Geometry> geometry =
       field.pointee.shape_rule->evaluate(&launch.params[field.pointee.shape_origin]);
-  if (geometry && geometry->fits(type->size(), room_behind(launch, binding)))
-    set_geometry(tensor, std::move(*geometry));
+  if (geometry && geometry->fits(type->size(), room_behind(launch, binding))) {
+    tensor.shape = std::move(geometry->shape);
+    tensor.strides = std::move(geometry->strides);
+  }
   return tensor;
 }
 
@@ -166,12 +163,10 @@ bool is_floats_in_bytes(const record::Tensor& described, const record::Tensor& s
          described.dtype.find("float") != std::string::npos;
 }
 
-PointerTensor describe_pointer(const Launch& launch, const decode::Field& field, const Binding& binding) {
-  if (const PointerTensor* parameter = described_by_xla(launch, binding)) return *parameter;
+// Under --tensors.
+PointerTensor describe_in_scope(const Launch& launch, const decode::Field& field, const Binding& binding) {
   std::optional<record::Tensor> described = described_by_kernel(launch, field, binding);
   const TensorScope* scope = launch.origin.tensors.get();
-  if (scope == nullptr) return {std::move(described)};
-
   const std::uint64_t pointer = launch.word_at(binding.offset);
   const PointerTensor of_operator =
       scope->call ? find_among(scope->call->tensors, pointer, binding.buffer) : PointerTensor();
@@ -206,12 +201,23 @@ PointerTensor describe_pointer(const Launch& launch, const decode::Field& field,
 std::vector<PointerTensor> tensors_of(const Launch& launch) {
   std::vector<PointerTensor> tensors;
   if (!launch.origin.tensors && !launch.kernel->arguments->describes_tensors()) return tensors;
+  // Most opaque structs hold no descriptor, and their launches allocate nothing.
+  const auto entry = [&](std::size_t index) -> PointerTensor& {
+    if (tensors.empty()) tensors.resize(launch.bindings.size());
+    return tensors[index];
+  };
+  const auto keep = [&](std::size_t index, PointerTensor found) {
+    if (found.tensor || !found.access.empty() || found.is_workspace) entry(index) = std::move(found);
+  };
   launch.for_each_binding([&](std::size_t index, const decode::Field& field) {
-    PointerTensor found = describe_pointer(launch, field, launch.bindings[index]);
-    // Most opaque structs hold no descriptor, and their launches allocate nothing.
-    if (!found.tensor && found.access.empty() && !found.is_workspace) return;
-    tensors.resize(launch.bindings.size());
-    tensors[index] = std::move(found);
+    const Binding& binding = launch.bindings[index];
+    if (const PointerTensor* parameter = described_by_xla(launch, binding)) {
+      keep(index, *parameter);
+    } else if (launch.origin.tensors) {
+      keep(index, describe_in_scope(launch, field, binding));
+    } else if (std::optional<record::Tensor> tensor = described_by_kernel(launch, field, binding)) {
+      entry(index).tensor = std::move(tensor);
+    }
   });
   return tensors;
 }
