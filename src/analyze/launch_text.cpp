@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include "analyze/tensor_text.h"
-#include "record/passes.h"
 #include "record/reader.h"
 #include "record/writer.h"
 

@@ -5,7 +5,7 @@
 
 #include "analyze/launch_text.h"
 #include "analyze/logs.h"
-#include "base/wrap.h"
+#include "base/text.h"
 #include "check/report.h"
 #include "record/writer.h"
 
@@ -154,8 +154,10 @@ class Tally {
     KernelRecords kernels;
     while (const record::Record* record = reader.next()) {
       if (!filter.takes_process_of(*record)) continue;
-      const auto* launch = record->as<record::Launch>();
-      if (launch != nullptr && filter.takes(reader, *launch)) add(*launch, kernels.of(*launch));
+      if (const auto* launch = record->as<record::Launch>()) {
+        if (filter.takes(reader, *launch)) add(*launch, kernels.of(*launch));
+        continue;
+      }
       if (const auto* end = record->as<record::End>()) filtered_ += end->filtered;
       if (const auto* finding = record->as<record::Finding>())
         is_error_by_finding_[{std::string(finding->process), finding->id}] = finding->is_error();

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <emmintrin.h>
 #include <sys/ioctl.h>
 
 #include <array>
@@ -19,49 +20,58 @@ std::size_t columns_of_byte(char c) {
   return byte >= 0xE0 ? 2 : (byte & 0xC0) == 0x80 ? 0 : 1;
 }
 
-// With std::to_chars, integers and addresses take a sixth of the collector's time. These two give eight
-// digits at once, each in a byte, with the first in the lowest.
-constexpr std::uint64_t kEightDigits = 100'000'000, kEachByte = 0x0101010101010101;
+// With std::to_chars, integers and addresses take a sixth of the collector's time.
+constexpr std::uint64_t kAsciiZeros = 0x3030303030303030;
+constexpr std::uint32_t kFourDigits = 10'000, kEightDigits = kFourDigits * kFourDigits;
 
-std::uint64_t decimal_digits(std::uint64_t number) {
-  const std::uint64_t fours = number / 10'000 | number % 10'000 << 32;
-  const std::uint64_t hundreds = fours * 10'486 >> 20 & 0x0000007F0000007F;
-  const std::uint64_t twos = hundreds | (fours - 100 * hundreds) << 16;
-  const std::uint64_t tens = twos * 103 >> 10 & 0x000F000F000F000F;
-  return tens | (twos - 10 * tens) << 8;
-}
+// The digits of each number below 10,000, a byte for each, with the first in the lowest.
+constexpr auto kDigitsOf = [] {
+  std::array<std::uint32_t, kFourDigits> table{};
+  for (std::uint32_t number = 1; number < kFourDigits; ++number)
+    table[number] = table[number / 10] >> 8 | number % 10 << 24;
+  return table;
+}();
 
-std::uint64_t hex_digits(std::uint32_t number) {
-  std::uint64_t halves = number;
-  halves = (halves | halves << 16) & 0x0000FFFF0000FFFF;
-  halves = (halves | halves << 8) & 0x00FF00FF00FF00FF;
-  return __builtin_bswap64((halves | halves << 4) & 15 * kEachByte);
-}
-
-// Stores eight bytes, and returns how many count. It may leave out leading zeros, but keeps one digit.
-std::size_t put_digits(char* out, std::uint64_t digits, bool is_leading) {
+// Stores up to eight digits in eight bytes, and returns how many count. It may leave out leading zeros.
+std::size_t put_decimal(char* out, std::uint64_t number, bool is_leading) {
+  const auto eight = static_cast<std::uint32_t>(number);
+  const std::uint64_t high = kDigitsOf[eight / kFourDigits], low = kDigitsOf[eight % kFourDigits];
+  const std::uint64_t digits = high | low << 32;
   const int zeros = is_leading ? std::countr_zero(digits | std::uint64_t{1} << 56) / 8 : 0;
-  const std::uint64_t letters = (digits + 6 * kEachByte) >> 4 & kEachByte;
-  const std::uint64_t text = (digits + '0' * kEachByte + ('a' - '0' - 10) * letters) >> 8 * zeros;
+  const std::uint64_t text = (digits | kAsciiZeros) >> 8 * zeros;
   std::memcpy(out, &text, sizeof text);
   return sizeof text - static_cast<std::size_t>(zeros);
+}
+
+// Kept apart, so that shorter numbers do not pay for its registers.
+[[gnu::noinline]] std::size_t put_long_decimal(char* out, std::uint64_t number) {
+  const std::uint64_t high = number / kEightDigits;
+  const std::size_t size = high < kEightDigits ? put_decimal(out, high, true) : put_long_decimal(out, high);
+  return size + put_decimal(out + size, number % kEightDigits, false);
+}
+
+// Stores all 16 digits.
+void put_hex(char* out, std::uint64_t number) {
+  const __m128i bytes = _mm_cvtsi64_si128(static_cast<std::int64_t>(__builtin_bswap64(number)));
+  const __m128i halves = _mm_unpacklo_epi8(_mm_srli_epi64(bytes, 4), bytes) & _mm_set1_epi8(15);
+  const __m128i to_letters = _mm_cmpgt_epi8(halves, _mm_set1_epi8(9)) & _mm_set1_epi8('a' - '0' - 10);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(out), (halves | _mm_set1_epi8('0')) + to_letters);
 }
 
 }  // namespace
 
 Text& Text::decimal(std::uint64_t number) {
-  const bool is_short = number < kEightDigits;
-  if (!is_short) decimal(number / kEightDigits);
-  size_ += put_digits(room(8), decimal_digits(is_short ? number : number % kEightDigits), is_short);
+  char* const start = room(20);
+  size_ += number < kEightDigits ? put_decimal(start, number, true) : put_long_decimal(start, number);
   return *this;
 }
 
 void Text::pointer(std::uint64_t address) {
-  const auto high = static_cast<std::uint32_t>(address >> 32);
-  *this << "\"0x";
-  if (high != 0) size_ += put_digits(room(8), hex_digits(high), true);
-  size_ += put_digits(room(8), hex_digits(static_cast<std::uint32_t>(address)), high == 0);
-  *this << '"';
+  const int zeros = std::countl_zero(address | 1) / 4;
+  char* const start = room(20);
+  put_hex(std::copy_n("\"0x", 3, start), address << 4 * zeros);
+  start[19 - zeros] = '"';
+  size_ += static_cast<std::size_t>(20 - zeros);
 }
 
 std::string printable(std::string_view text) {
@@ -129,6 +139,17 @@ std::string cut_to(std::string_view text, std::size_t columns) {
   for (std::size_t used = dots.size(); used + columns_of_byte(text[size]) <= columns; ++size)
     used += columns_of_byte(text[size]);
   return std::string(text.substr(0, size)) + dots;
+}
+
+std::string wrapped(std::string_view text, std::size_t room) {
+  std::string lines;
+  while (text.size() > room) {
+    const std::size_t space = std::min(text.rfind(' ', room), text.find(' ', room));
+    if (space == std::string_view::npos) break;
+    lines.append(text.substr(0, space)).push_back('\n');
+    text.remove_prefix(space + 1);
+  }
+  return lines.append(text) + '\n';
 }
 
 std::vector<std::string_view> split_lines(std::string_view text) {

@@ -143,6 +143,9 @@ std::size_t columns_of(std::string_view text);
 // The start of `text`, with "..." in place of what does not fit.
 std::string cut_to(std::string_view text, std::size_t columns);
 
+// Breaks lines at spaces, where it can.
+std::string wrapped(std::string_view text, std::size_t room);
+
 // Without their LF or CRLF.
 std::vector<std::string_view> split_lines(std::string_view text);
 

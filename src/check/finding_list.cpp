@@ -4,7 +4,6 @@
 
 #include "base/text.h"
 #include "log/content_store.h"
-#include "record/passes.h"
 
 namespace kspy::check {
 namespace {

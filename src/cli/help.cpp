@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "base/wrap.h"
 #include "cli/outline.h"
 
 namespace kspy::cli {

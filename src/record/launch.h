@@ -488,6 +488,12 @@ struct Observation {
   }
 };
 
+// Among `op_parents`, where a checkpoint runs its forward pass again. PyTorch opens no operator for that.
+inline constexpr std::string_view kRecomputed = "(recomputed)";
+
+// The autograd engine opens one around each node of a backward pass.
+inline bool is_autograd_step(std::string_view op) { return op.starts_with("autograd::engine::"); }
+
 struct KernelCall : Call, Observation {
   std::string_view api, status, label, name, demangled, mangled;
   std::optional<std::int64_t> gpu_start_us, gpu_delay_ns;

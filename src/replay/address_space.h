@@ -11,7 +11,7 @@
 #include <fstream>
 
 #include "base/messages.h"
-#include "base/united.h"
+#include "base/ranges.h"
 #include "record/captured.h"
 #include "replay/driver.h"
 

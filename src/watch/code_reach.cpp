@@ -4,7 +4,7 @@
 #include <cstring>
 #include <map>
 
-#include "base/united.h"
+#include "base/ranges.h"
 
 namespace kspy::watch {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "base/united.h"
+#include "base/ranges.h"
 #include "watch/memory_mirror.h"
 #include "watch/part.h"
 

@@ -5,7 +5,6 @@
 #include "base/files.h"
 #include "base/messages.h"
 #include "collect/status_names.h"
-#include "record/passes.h"
 #include "watch/operand_values.h"
 
 namespace kspy::watch {

@@ -22,7 +22,7 @@ TEST(Text, WritesIntegersAndAddressesAsFmtDoes) {
       for (const std::uint64_t number : {power - 1, power, power + 1, 0 - power}) expect_digits_of(number);
     }
   }
-  // Each group of four digits is split by multiplication, in both halves of a word.
+  // Each group of four digits, in both halves of a word.
   for (std::uint64_t group = 0; group < 10'000; ++group) expect_digits_of(group * 10'001);
   std::mt19937_64 random(3);
   for (int round = 0; round < 5000; ++round) expect_digits_of(random() >> random() % 64);

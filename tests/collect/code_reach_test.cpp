@@ -6,7 +6,7 @@
 #include <cstring>
 #include <random>
 
-#include "base/united.h"
+#include "base/ranges.h"
 
 namespace kspy::watch {
 namespace {

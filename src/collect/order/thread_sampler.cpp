@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "base/united.h"
+#include "base/ranges.h"
 #include "record/ordering.h"
 
 namespace kspy::collect {

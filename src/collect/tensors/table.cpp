@@ -2,7 +2,6 @@
 
 #include "binary/bytes.h"
 #include "collect/process_info.h"
-#include "record/passes.h"
 
 namespace kspy::collect {
 namespace {

@@ -1,6 +1,6 @@
 #include "watch/bounds/guards.h"
 
-#include "base/united.h"
+#include "base/ranges.h"
 #include "watch/finite/plan.h"
 #include "watch/launch_data.h"
 #include "watch/part.h"

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "analyze/tensor_text.h"
-#include "record/passes.h"
 #include "record/reader.h"
 
 namespace kspy::analyze::numbers {
