@@ -17,6 +17,9 @@ std::string explain(const CLI::ParseError& error, const CLI::App& command, std::
 // ". Did you mean ./app?", or the like. Empty if there is no advice on why the program cannot be run.
 std::string advice_on_program(const std::string& name);
 
+// Throws for `kspy check python train.py`, since other checkers take a program.
+void refuse_program_as_log(const std::string& name);
+
 // These are said and no more, since each may be meant.
 void warn_of_mistyped_variables(const CLI::App& command);
 // `next` is the word that the option `word` takes as its value, or empty.

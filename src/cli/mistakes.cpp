@@ -1,6 +1,9 @@
 // Says what is wrong with a command line, and what its user may have meant.
+#include <elf.h>
 #include <fmt/ranges.h>
 #include <unistd.h>
+
+#include <fstream>
 
 #include "base/messages.h"
 #include "base/shell.h"
@@ -12,6 +15,16 @@
 
 namespace kspy::cli {
 namespace {
+
+// A user guesses an option by the bug. By its letters, --check-nan is nearest to --check, which finds no NaN.
+constexpr auto kOptionsByBug =
+    std::to_array<std::pair<const char*, const char*>>({{"nan", "--check-finite"},
+                                                        {"-hang", "--locate"},
+                                                        {"-fault", "--locate"},
+                                                        {"-crash", "--locate"},
+                                                        {"-race", "--check"},
+                                                        {"-oob", "--check-bounds"},
+                                                        {"-bounds", "--check-bounds"}});
 
 template <typename Kind>
 bool is_a(const CLI::ParseError& error) {
@@ -81,14 +94,22 @@ std::string explain_no_command(const CLI::App& app, std::span<char* const> words
   if (word.find(".jsonl") != std::string::npos || std::filesystem::exists(word + "/log.jsonl", ignored))
     return fmt::format("{}. To read that log: kspy print {}", complaint, join_words({word}));
   const std::string near = names.did_you_mean(word);
-  return complaint + (near.empty() ? see_help(app) : near);
+  if ((near.empty() || word.starts_with("check-")) && has_option(*app.get_subcommand("run"), "--" + word))
+    return fmt::format("{}. Did you mean kspy run --{} ...?", complaint, word);
+  if (!near.empty()) return complaint + near;
+  for (const Option& option : options_of(*app.get_subcommand("ctl"))) {
+    if (std::ranges::count(option.choices, word) > 0)
+      return fmt::format("{}. Did you mean kspy ctl PID {}?", complaint, word);
+  }
+  return complaint + see_help(app);
 }
 
 std::string explain_unknown_option(const CLI::App& command, const std::string& name) {
   const std::string complaint = fmt::format("{} has no option {}", command.get_name(), name);
-  // By their letters, the nearest would be --check, which finds no NaN.
-  if (name.find("nan") != std::string::npos && has_option(command, "--check-finite"))
-    return complaint + ". Did you mean --check-finite?";
+  for (const auto& [bug, option] : kOptionsByBug) {
+    if (name.find(bug) != std::string::npos && has_option(command, option))
+      return fmt::format("{}. Did you mean {}?", complaint, option);
+  }
   if (const std::string near = long_options_of(command).did_you_mean(name); !near.empty())
     return complaint + near;
   if (name == "-o" || name == "--output") return complaint + ". It writes to stdout, so add > FILE";
@@ -153,6 +174,20 @@ std::string advice_on_program(const std::string& name) {
   if (name.find(' ') < name.find('/'))
     return ". Give the program and its arguments as separate words, without quotes";
   return name.find('/') == std::string::npos ? ". It is not on the PATH" : "";
+}
+
+void refuse_program_as_log(const std::string& name) {
+  // On some file systems a log is executable too.
+  std::error_code ignored;
+  const bool is_file_here = name.find('/') == std::string::npos && std::filesystem::exists(name, ignored);
+  if (is_file_here || !can_run(name) || !std::filesystem::is_regular_file(find_program(name), ignored))
+    return;
+  const int first = std::ifstream(find_program(name)).get();
+  if (first != ELFMAG0 && first != '#') return;
+  throw std::runtime_error(
+      fmt::format("{0} is a program, and kspy check reads logs. First make one, as in: "
+                  "kspy run --check --locate -o log.jsonl {0} ...",
+                  join_words({name})));
 }
 
 // One that is near no name is left alone: other scripts may have their own.

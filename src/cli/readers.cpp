@@ -11,6 +11,7 @@
 #include "analyze/summary.h"
 #include "base/messages.h"
 #include "check/verdict.h"
+#include "cli/help.h"
 #include "cli/option_group.h"
 #include "record/reader.h"
 #include "record/writer.h"
@@ -159,6 +160,7 @@ Command add_check(CLI::App& app) {
   kspy run --locate --check-finite -o log.jsonl python train.py; kspy check log.jsonl
   kspy check --json logs/*.jsonl.zst | jq -r .message)");
   return {parser, [=] {
+            refuse_program_as_log(logs->front());
             return static_cast<int>(check::print_verdict(*logs, json->count() > 0, analyze::launch_text));
           }};
 }
