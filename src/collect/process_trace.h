@@ -118,6 +118,7 @@ class ProcessTrace final : public wire::EventHandler {
   Locator& locator() const { return *state_.locator; }
   const LaunchFilter& filter() const { return state_.filter; }
   const log::Sink& sink() const { return state_.log.sink(); }
+  std::uint64_t recorded() const { return state_.log.counts().recorded; }
   // True until every launch selected so far has returned, and has all that the options ask for.
   bool has_unfinished_launch() const;
 
@@ -140,6 +141,7 @@ class ProcessTrace final : public wire::EventHandler {
   void on_return(const wire::ReturnEvent& event);
   void announce_open_calls(std::int64_t until_us, bool again);
   void release_held(std::string_view why_untimed);
+  void on_edges(wire::Bytes bytes);
   void write_coverage(bool is_last);
 
   void on_transfer(const BoundTransfer& transfer, const wire::Call& call, std::uint64_t position,

@@ -110,6 +110,16 @@ std::uint64_t Session::sink_activity() const {
   return sink ? sink->activity() : 0;
 }
 
+// A library's code can fill the ring too, once, and then it does not help to record less. So outside a write,
+// only as much of a wait counts as the launches that were recorded meanwhile can explain.
+void Session::count_stall(bool is_writing) {
+  constexpr std::uint64_t kMostForLaunchNs = 100'000;
+  const std::uint64_t stalled_ns = ring_.stalled_ns(), recorded = recorded_;
+  const std::uint64_t waited_ns = stalled_ns - std::exchange(seen_stalled_ns_, stalled_ns);
+  const std::uint64_t launches = recorded - std::exchange(seen_recorded_, recorded);
+  stalled_by_log_ns_ += is_writing ? waited_ns : std::min(waited_ns, launches * kMostForLaunchNs);
+}
+
 void Session::check_on() {
   const std::int64_t now = now_ns();
   const bool looks_for_death = is_dozing_ && now >= next_look_for_death_;
@@ -119,6 +129,7 @@ void Session::check_on() {
 
   const std::uint64_t activity = sink_activity();
   const bool has_written = has_moved(activity, seen_activity_);
+  count_stall(activity % 2 == 1);
   awaits_reader_ = !is_sink_file_ && activity % 2 == 1;
   // Another process's writes to the same sink say nothing of this session, until it only has to write too.
   const bool has_logged = has_moved(headway_.log_writes, seen_log_writes_) || (is_finishing_ && has_written);
@@ -162,6 +173,7 @@ void Session::flush_and_publish() {
   // A process that is being torn down has no memory any more, long before it has gone.
   trace_->locator().look([&] { return !is_gone() && !read_proc_file(pid_, "statm").starts_with("0 "); });
   trace_->flush();
+  recorded_ = trace_->recorded();
   const collect::LaunchFilter& filter = trace_->filter();
   if (!options_.kill || !trace_->has_unfinished_launch()) {
     if (mid_launch_until_.exchange(0) != 0) eventfd_write(wake_fd_, 1);

@@ -35,8 +35,8 @@ class Session final : private collect::Channel {
   // Under --kill: ending the process now would cut a selected launch short.
   bool is_mid_launch() const { return now_ns() < mid_launch_until_; }
 
-  // The program has noticeably waited for room in the ring.
-  bool has_stalled() const { return std::cmp_greater(ring_.stalled_ns(), 200 * kMillisecond); }
+  // The program has noticeably waited for its launches to be written, as of the last check_on().
+  bool has_stalled() const { return std::cmp_greater(stalled_by_log_ns_, 200 * kMillisecond); }
   std::string stall_message() const;
 
   // The main thread calls this every few hundredths of a second. It wakes a dozing session that has work.
@@ -82,6 +82,7 @@ class Session final : private collect::Channel {
   std::uint64_t sink_activity() const;
   void extend_mid_launch();
   void flush_and_publish();
+  void count_stall(bool is_writing);
   void count_missed();
   void sleep(std::int64_t idle_ns);
   collect::Outcome follow();
@@ -112,6 +113,7 @@ class Session final : private collect::Channel {
   bool has_rested_ = true;
 
   std::atomic<std::uint64_t> rounds_ = 0;
+  std::atomic<std::uint64_t> recorded_ = 0;
   log::Headway headway_;
   std::atomic<bool> is_dozing_ = false;
   std::atomic<bool> is_finishing_ = false;
@@ -123,6 +125,9 @@ class Session final : private collect::Channel {
   std::uint64_t seen_activity_ = 0;
   std::uint64_t seen_pieces_ = 0;
   std::uint64_t seen_log_writes_ = 0;
+  std::uint64_t seen_recorded_ = 0;
+  std::uint64_t seen_stalled_ns_ = 0;
+  std::uint64_t stalled_by_log_ns_ = 0;
   std::int64_t next_look_for_death_ = 0;
   bool awaits_reader_ = false;
 

@@ -20,11 +20,6 @@ MODULES = r"""
     """
 
 
-def notices(run):
-    """Modules this large may also slow the program down."""
-    return [message for message in run.messages if "slowing" not in message]
-
-
 def test_a_missing_temporary_folder_costs_no_type(mock):
     run = mock.trace(script(MODULES + "run(module())"), env={"TMPDIR": "/gone"})
     assert (values(run.launches[0]), run.messages) == ([1.5], [])
@@ -47,7 +42,7 @@ def test_a_copy_that_had_to_be_dropped_is_reported(mock):
     source = "first = module(); [module(10) for _ in range(14)]; run(first); run(module())"
     run = mock.trace(script(MODULES + source))
     (notice,) = of_type(run.records, "notice")
-    assert "128 MiB" in notice["message"] and notices(run) == [f"kspy: {notice['message']}"]
+    assert "128 MiB" in notice["message"] and run.messages == [f"kspy: {notice['message']}"]
     assert [launch["args"][0].get("inferred", False) for launch in run.launches] == [True, False]
 
 
@@ -64,4 +59,4 @@ def test_copies_go_with_their_module_or_context(mock, release):
     launch(kept, 7)
     """
     run = mock.trace(script(MODULES + source), {"code": mock.folder / "code"})
-    assert notices(run) == [] and "cubin" in of_type(run.records, "kernel")[0]
+    assert run.messages == [] and "cubin" in of_type(run.records, "kernel")[0]

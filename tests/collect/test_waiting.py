@@ -170,6 +170,19 @@ def test_a_bad_patience_is_refused(mock):
     )
 
 
+def test_a_wait_that_code_has_caused_is_not_blamed_on_the_log(mock):
+    ptx = r"b'.version 8.0\n.target sm_75\n.address_size 64\n//' + bytes([65]) * (12 << 20)"
+    process, collector = start_waiting(
+        mock, f"make('cuModuleLoadData', {ptx}); launch_tags(1); wait_for_test()"
+    )
+    with stopped(collector):
+        proceed(process)
+        time.sleep(1)
+    await_ready(process)
+    time.sleep(0.2)
+    assert "slowing" not in mock.finish(process, stdin="\n", log=mock.log).stderr
+
+
 def test_a_reader_that_pauses_is_waited_for(either_way):
     process = either_way.start([SCENARIOS, "storm", 80_000], {"output": "-"}, {"KSPY_PATIENCE": "2"})
     await_message(process, "slowing the program")
