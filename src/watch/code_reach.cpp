@@ -32,7 +32,8 @@ struct Interval {
 
   static Interval of(Limits limits, unsigned bits, std::uint8_t varies_with) {
     const std::uint64_t all = narrowed(UINT64_MAX, bits);
-    const auto spread = static_cast<std::uint64_t>(std::min<Wide>(limits.most - limits.least, all));
+    const auto spread = static_cast<std::uint64_t>(std::min<__uint128_t>(
+        static_cast<__uint128_t>(limits.most) - static_cast<__uint128_t>(limits.least), all));
     return {spread == all ? 0 : narrowed(static_cast<std::uint64_t>(limits.least), bits), spread,
             static_cast<std::uint8_t>(bits), spread > 0 ? varies_with : std::uint8_t{0}};
   }
@@ -155,7 +156,8 @@ class CodeReach {
         pointers_(pointers),
         uses_(pointers.size()) {}
 
-  std::vector<std::optional<ByteRange>> find(const wire::Shape& shape) {
+  std::vector<std::optional<ByteRange>> find(const wire::Shape& shape, std::int64_t most_steps) {
+    work_left_ = most_steps;
     Box all{}, first{};
     for (std::size_t axis = 0; axis < kGridAxes; ++axis)
       all[axis].most = std::max(axis < 3 ? shape.block[axis] : shape.grid[axis - 3], 1U) - 1;
@@ -173,7 +175,9 @@ class CodeReach {
     }
     std::vector<std::optional<ByteRange>> found(uses_.size());
     for (std::size_t index = 0; index < found.size() && work_left_ > 0; ++index) {
-      if (!uses_[index].is_lost) found[index] = uses_[index].bound;
+      // A pointer that seems unused may have come back by a way that is not followed.
+      const auto& [seen, bound, is_lost] = uses_[index];
+      if (!is_lost && (bound.size > 0 || !has_unknown_pointer_)) found[index] = bound;
     }
     return found;
   }
@@ -327,6 +331,7 @@ class CodeReach {
   std::uint8_t access(const PtxStep& step, const Interval& address, std::uint8_t doubt) {
     constexpr std::uint64_t kMostSpread = std::uint64_t{1} << 40, kLeastSlack = 256;
     if (address.is_in_params) lose(address);
+    has_unknown_pointer_ |= address.pointer < 0;
     if (address.pointer < 0) return 0;
     PointerUses& uses = uses_[static_cast<std::size_t>(address.pointer)];
     const Interval& size = registers_[step.sources[1]];
@@ -347,7 +352,7 @@ class CodeReach {
     return 0;
   }
 
-  Interval load(const PtxStep& step, const Interval& address) const {
+  Interval load(const PtxStep& step, const Interval& address) {
     const std::uint64_t offset = address.first + step.offset;
     if (!address.is_in_params || offset > params_.size() || step.size > params_.size() - offset) return {};
     Interval value{0, 0, 64, 0};
@@ -355,6 +360,8 @@ class CodeReach {
     value.first = narrowed(value.first, 8 * step.size, step.is_signed);
     const auto pointer = std::ranges::find(pointers_, offset);
     if (pointer != pointers_.end()) value.pointer = static_cast<std::int16_t>(pointer - pointers_.begin());
+    // A struct may be copied in halves.
+    if (step.size < sizeof value.first) lose(value);
     return value;
   }
 
@@ -397,7 +404,8 @@ class CodeReach {
   wire::Bytes params_;
   std::span<const std::uint32_t> pointers_;
   std::vector<PointerUses> uses_;
-  std::int64_t work_left_ = 20'000'000;  // In steps.
+  bool has_unknown_pointer_ = false;  // Some access goes through none of them.
+  std::int64_t work_left_ = 0;        // In steps.
 
   // Of the run that is under way.
   Registers registers_;
@@ -410,8 +418,9 @@ class CodeReach {
 
 std::vector<std::optional<ByteRange>> reach_of_code(const PtxProgram& program, const wire::Shape& shape,
                                                     wire::Bytes params,
-                                                    std::span<const std::uint32_t> pointers) {
-  return CodeReach(program, params, pointers).find(shape);
+                                                    std::span<const std::uint32_t> pointers,
+                                                    std::int64_t most_steps) {
+  return CodeReach(program, params, pointers).find(shape, most_steps);
 }
 
 }  // namespace kspy::watch

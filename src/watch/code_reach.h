@@ -14,9 +14,10 @@ namespace kspy::watch {
 
 // One for each of `pointers`, which are offsets in `params`, in order. The range is empty if no thread uses
 // the pointer. There is none if its addresses depend on data, if it goes where it cannot be followed, or if
-// finding out takes too long.
+// finding out takes more than `most_steps`.
 std::vector<std::optional<ByteRange>> reach_of_code(const collect::PtxProgram& program,
                                                     const wire::Shape& shape, wire::Bytes params,
-                                                    std::span<const std::uint32_t> pointers);
+                                                    std::span<const std::uint32_t> pointers,
+                                                    std::int64_t most_steps = 20'000'000);
 
 }  // namespace kspy::watch

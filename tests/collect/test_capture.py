@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 
+import numpy
 import pytest
 
 from capturing import capture, program, replay
@@ -478,3 +479,18 @@ def test_a_capture_of_format_1(mock):
     sample = TESTS / "data/capture1"
     assert "replayed 4 launches and 3 copies" in mock.kspy("replay", sample).stdout
     assert json.loads(mock.kspy("export", "--format", "plan", sample).stdout)["obstacles"] == []
+
+
+def test_a_capture_of_format_2(mock):
+    """It has six rows of a view, and the kernel adds 1 to the first element of each."""
+    shutil.copytree(TESTS / "data/capture2", mock.folder / "cap")
+    assert "results match" in replay(mock).stdout
+    mock.kspy("extract", "cap", "--output", "bug")
+    assert numpy.load(mock.folder / "bug/expected/arg0.npy").tolist() == [
+        [3 * row + 1] * 2 for row in range(6)
+    ]
+    log = mock.folder / "cap/log.jsonl"
+    whole = log.read_text()
+    for field, value in [("rows", 0), ("rows", 5), ("rows", 1 << 40), ("pitch", 1), ("pitch", 1 << 50)]:
+        log.write_text(re.sub(f'"{field}":\\d+', f'"{field}":{value}', whole))
+        assert field in replay(mock, status=2).stderr

@@ -22,6 +22,7 @@
 #include "support/corpus.h"
 #include "support/files.h"
 #include "support/python_values.h"
+#include "watch/code_reach.h"
 
 namespace kspy::test {
 namespace {
@@ -116,6 +117,10 @@ void sample_threads(collect::PtxProgram program, const std::vector<binary::Param
     if (sampler.touches(shape, arguments_for(params, input), pointers).by_pointer.size() != pointers.size())
       std::abort();
   }
+  if (watch::reach_of_code(sampler.program(), {{4, 1, 1}, {32, 1, 1}}, arguments_for(params, input), pointers,
+                           100'000)
+          .size() != pointers.size())
+    std::abort();
 }
 
 void fuzz_fatbin(binary::Bytes input) {
