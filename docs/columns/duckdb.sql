@@ -70,7 +70,7 @@ FROM read_json(logs, format = 'newline_delimited', columns = {
   'place': 'BIGINT',
   'follows': 'BIGINT[]',
   'replayed_by': 'STRUCT("caller" VARCHAR, "stack_id" BIGINT)',
-  'uses': 'STRUCT("value" VARCHAR, "size" BIGINT, "repeats" STRUCT("count" BIGINT, "pitch" BIGINT)[], "buffer" STRUCT("id" BIGINT, "kind" VARCHAR, "offset" BIGINT, "size" BIGINT, "freed" BOOLEAN), "access" VARCHAR, "extent" VARCHAR, "name" VARCHAR, "allocated_by" STRUCT("caller" VARCHAR, "stack_id" BIGINT), "freed_by" STRUCT("caller" VARCHAR, "stack_id" BIGINT), "reused_by" STRUCT("caller" VARCHAR, "stack_id" BIGINT))[]',
+  'uses': 'STRUCT("value" VARCHAR, "size" BIGINT, "repeats" STRUCT("count" BIGINT, "pitch" BIGINT)[], "buffer" STRUCT("id" BIGINT, "kind" VARCHAR, "offset" BIGINT, "size" BIGINT, "freed" BOOLEAN), "access" VARCHAR, "extent" VARCHAR, "name" VARCHAR, "of_pytorch" BOOLEAN, "inferred" BOOLEAN, "doubt" VARCHAR, "allocated_by" STRUCT("caller" VARCHAR, "stack_id" BIGINT), "freed_by" STRUCT("caller" VARCHAR, "stack_id" BIGINT), "reused_by" STRUCT("caller" VARCHAR, "stack_id" BIGINT))[]',
   'action': 'VARCHAR',
   'event': 'VARCHAR',
   'format': 'BIGINT',

@@ -88,9 +88,11 @@ struct SlowCall {
   std::chrono::steady_clock::time_point due;
 };
 
-// Marks, gaps and findings give the launches their context, so filters by name keep them.
+// Marks, gaps and errors give the launches their context, so filters by name keep them.
 bool is_printed(LogFilter& filter, record::Reader& reader, const record::Record& record) {
   if (const auto* mark = record.as<record::Mark>()) return filter.queries().seq.contains(mark->seq);
+  if (const auto* finding = record.as<record::Finding>(); finding != nullptr && !finding->is_error())
+    return !filter.queries().select_by_name() && filter.queries().seq == record::SeqRange();
   const auto* launch = record.as<record::Launch>();
   return launch == nullptr || filter.takes(reader, *launch);
 }

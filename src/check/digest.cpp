@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "check/report.h"
 #include "record/health.h"
 
 namespace kspy::check {
@@ -19,8 +20,8 @@ bool names_collective(const record::Finding& finding) {
 auto likelihood_order(const record::Finding& finding) {
   const bool is_hang = finding.kind == "hang";
   return std::tuple(!finding.is_error(), is_hang, names_collective(finding), is_hang ? finding.processes : 0,
-                    finding.lost_ns > 0 || finding.kind == "host_sync", ~finding.lost_ns,
-                    finding.time_us.value_or(INT64_MAX), finding.rank, finding.id);
+                    is_about_idle_gpu(finding), ~finding.lost_ns, finding.time_us.value_or(INT64_MAX),
+                    finding.rank, finding.id);
 }
 
 }  // namespace

@@ -1,7 +1,10 @@
 // Charges a kernel's error to its launch. The calls that fail with it afterwards are its consequences.
+#include <fmt/ranges.h>
+
 #include <charconv>
 
 #include "check/checks.h"
+#include "check/report.h"
 #include "check/statuses.h"
 #include "check/suspects.h"
 
@@ -14,6 +17,8 @@ constexpr KernelError kSomeFault = {"", "", "a fault", FaultCause::kCode};
 // What is odd about a launch's pointers, by the cause that it would explain.
 struct PointerNotes {
   std::vector<std::string> addresses, alignments;
+  std::vector<std::string> buffers;  // The live ones, with their sizes.
+  bool is_running = true;            // Of any other candidate, only a freed pointer is worth a line.
 
   void add(const std::vector<record::Argument>& arguments, const std::string& outer = "") {
     for (std::size_t index = 0; index < arguments.size(); ++index) {
@@ -32,11 +37,17 @@ struct PointerNotes {
     if (argument.buffer && argument.buffer->freed) {
       addresses.push_back(
           fmt::format("{} points into buf{}, which had been freed", name, argument.buffer->id));
+    } else if (!is_running) {
+      return;
     } else if (address == 0) {
       // Structs are full of pointers that are null on purpose, as are the two that Triton adds.
       if (is_parameter && !argument.name.ends_with("_scratch")) addresses.push_back(name + " is null");
     } else if (!argument.buffer) {
       addresses.push_back(fmt::format("{} is {}, which is in no buffer that kspy knows", name, *text));
+    } else {
+      std::string buffer =
+          fmt::format("buf{} of {} bytes", argument.buffer->id, with_commas(argument.buffer->size));
+      if (std::ranges::count(buffers, buffer) == 0) buffers.push_back(std::move(buffer));
     }
     if (const std::uint64_t alignment = address & -address; address != 0 && alignment < 16)
       alignments.push_back(
@@ -76,10 +87,9 @@ class FaultCheck final : public Check {
       suspects_.back().omitted += 1 + suspect.omitted;
       return;
     }
-    if (suspect.is_running) {
-      PointerNotes& notes = notes_[suspect.launch.seq.value_or(0)];
-      if (const auto arguments = parser_.read(launch.args)) notes.add(*arguments);
-    }
+    PointerNotes& notes = notes_[suspect.launch.seq.value_or(0)];
+    notes.is_running = suspect.is_running;
+    if (const auto arguments = parser_.read(launch.args)) notes.add(*arguments);
     lacks_operator_ |= launch.name.starts_with("at::") && !launch.op;
     suspects_.push_back(std::move(suspect));
   }
@@ -113,7 +123,7 @@ class FaultCheck final : public Check {
     is_in_watched_graph_ = launch.graph.has_value();
     if (launch.has_failed()) status_ = launch.status;
     add_suspect({reporter().name(launch), !is_in_watched_graph_,
-                 is_in_watched_graph_ ? "a graph can only be waited for whole" : ""},
+                 std::string(is_in_watched_graph_ ? kIsInFailedGraph : "")},
                 launch);
     if (!is_in_watched_graph_) finish();
   }
@@ -141,6 +151,11 @@ class FaultCheck final : public Check {
       for (std::size_t index = 0; index < std::min(lines.size(), kMaxNotes); ++index)
         finding.details.push_back(is_sure ? lines[index]
                                           : fmt::format("in launch {}, {}", seq, lines[index]));
+      if (!is_sure || cause != FaultCause::kAddress || notes.buffers.empty()) continue;
+      const std::size_t shown = std::min(notes.buffers.size(), kMaxNotes);
+      finding.details.push_back(fmt::format(
+          "it was given {}{}", fmt::join(std::span(notes.buffers).first(shown), ", "),
+          shown < notes.buffers.size() ? fmt::format(" and {} more", notes.buffers.size() - shown) : ""));
     }
   }
 
@@ -157,7 +172,7 @@ class FaultCheck final : public Check {
     if (cause == FaultCause::kAlignment)
       return "Check each pointer's offset against the widest type that the kernel moves";
     if (cause == FaultCause::kCode) return "Run it under compute-sanitizer, or stop in it with `kspy debug`";
-    return "Check its indices, sizes and strides against those buffers. compute-sanitizer gives the thread "
+    return "Check its indices, sizes and strides against its buffers. compute-sanitizer gives the thread "
            "and the address";
   }
 

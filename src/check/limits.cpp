@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "binary/cubin.h"
+#include "check/report.h"
 #include "check/statuses.h"
 
 namespace kspy::check {
@@ -19,12 +20,6 @@ constexpr std::uint64_t kRegisterUnit = 8, kThreadUnit = 128;
 constexpr std::string_view kAxes = "xyz";
 
 using record::volume_of;
-
-std::string with_commas(std::uint64_t number) {
-  std::string digits = std::to_string(number);
-  for (std::size_t at = digits.size(); at > 3; at -= 3) digits.insert(at - 3, ",");
-  return digits;
-}
 
 std::string extents_text(const Dim3& extents) { return fmt::format("({})", fmt::join(extents, ", ")); }
 

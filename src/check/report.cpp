@@ -30,7 +30,7 @@ std::string processes_text(const record::Finding& finding) {
 
 // "launch 12, divide". Empty if nothing is named.
 std::string short_name(const record::Named& named) {
-  if (!named.seq) return named.label;
+  if (!named.seq) return subject_of(named);
   return fmt::format("launch {}{}{}", *named.seq, named.label.empty() ? "" : ", ", named.label);
 }
 
@@ -61,6 +61,18 @@ void add_call_lines(std::vector<std::string>& lines, const record::Named& named)
 }
 
 }  // namespace
+
+std::string subject_of(const record::Named& named) {
+  // PyTorch has a kernel that is labelled copy<...>.
+  const bool is_transfer = !named.seq && (named.label == "copy" || named.label == "memset");
+  return is_transfer ? "a " + named.label : named.label;
+}
+
+std::string with_commas(std::uint64_t number) {
+  std::string digits = std::to_string(number);
+  for (std::size_t at = digits.size(); at > 3; at -= 3) digits.insert(at - 3, ",");
+  return digits;
+}
 
 std::vector<std::string> report_lines(const record::Finding& finding) {
   std::vector<std::string> lines = {
@@ -116,16 +128,23 @@ std::string describe_coverage(const record::Coverage& coverage, bool has_verb) {
   std::vector<record::Unchecked> rows = coverage.unchecked;
   std::ranges::stable_sort(rows, std::greater(), &record::Unchecked::count);
   std::uint64_t total = coverage.checked;
-  std::string reasons;
+  std::string unended, reasons;
   for (const auto& [count, reason, example] : rows) {
     total += count;
-    reasons += fmt::format("{}{} because {}", reasons.empty() ? ". Unchecked, wholly or in part: " : "; ",
-                           count, reason);
-    if (!example.empty()) reasons += fmt::format(" ({}{})", count > 1 ? "such as " : "", example);
+    const std::string named =
+        example.empty() ? "" : fmt::format(" ({}{})", count > 1 ? "such as " : "", example);
+    if (reason == kStoppedByFault) {
+      unended += fmt::format(". {} did not end, because of the fault", count);
+    } else if (reason == kNotEnded) {
+      unended += fmt::format(". {} had not ended{}", count, named);
+    } else {
+      reasons += fmt::format("{}{} because {}{}", reasons.empty() ? ". Unchecked, wholly or in part: " : "; ",
+                             count, reason, named);
+    }
   }
   const std::string share = fmt::format("{} of {}", coverage.checked, counted(total, "launch", "launches"));
   return printable((has_verb ? coverage.option + " checked " + share : share + ", with " + coverage.option) +
-                   reasons);
+                   unended + reasons);
 }
 
 }  // namespace kspy::check

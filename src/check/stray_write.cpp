@@ -15,10 +15,10 @@ constexpr std::string_view kStrayKind = "stray_write";
 
 std::string byte_count_text(std::uint64_t count) { return counted(count, "byte", "bytes"); }
 
-std::string victim_text(const Victim& victim) {
+std::string victim_text(const Victim& victim, bool is_short = false) {
   if (!victim.buffer) return "free memory";
   if (!victim.unused.empty()) return fmt::format("the padding of buf{}", victim.buffer->id);
-  const std::string size = victim.tensor ? "" : " of " + byte_count_text(victim.buffer->size);
+  const std::string size = victim.tensor || is_short ? "" : " of " + byte_count_text(victim.buffer->size);
   return tensor_text("", {victim.buffer->id}, victim.tensor.value_or(record::Tensor())) + size;
 }
 
@@ -30,6 +30,32 @@ std::string stray_message(const Overrun& facts) {
                      facts.is_before ? "before the start" : "past the end",
                      tensor_text(facts.name, facts.buffer, facts.tensor.value_or(record::Tensor())),
                      named != facts.victims.end() ? ", into " + victim_text(*named) : "");
+}
+
+// "the first 512 bytes of buf4 float32[256]"
+std::string damage_text(const Victim& victim) {
+  const std::string bytes = byte_count_text(victim.size), name = victim_text(victim, true);
+  if (!victim.buffer || !victim.unused.empty()) return fmt::format("{} of {}", bytes, name);
+  const std::uint64_t offset = victim.buffer->offset;
+  return offset == 0 ? fmt::format("the first {} of {}", bytes, name)
+                     : fmt::format("bytes {} to {} of {}", offset, offset + victim.size - 1, name);
+}
+
+std::string changes_text(const Overrun& facts) {
+  std::string text = "it changed " + byte_count_text(facts.changed_bytes);
+  std::uint64_t listed = 0;
+  for (const Victim& victim : facts.victims) {
+    text += (listed == 0 ? ", within " : ", and ") + damage_text(victim);
+    listed += victim.size;
+  }
+  if (listed > 0 && facts.gap + listed < facts.distance) text += ", and more";
+  return facts.is_cut ? text + ". kspy looked no further" : text;
+}
+
+std::string owned_text(const Overrun& facts) {
+  return fmt::format(
+      "its own {} has {}{}", tensor_text(facts.name, facts.buffer, {}), byte_count_text(facts.size),
+      facts.gap > 0 ? ", and the nearest change is " + byte_count_text(facts.gap) + " away" : "");
 }
 
 std::string_view doubt_text(std::string_view doubt) {
@@ -55,16 +81,7 @@ record::Finding stray_finding(const Overrun& facts) {
   finding.message = stray_message(facts);
   finding.remedy = stray_remedy(facts);
   finding.count = facts.count > 1 ? facts.count : 0;
-  finding.details.push_back(
-      fmt::format("the changes lie {} to {} bytes {} its own {}{}. Of that stretch, {} got new values",
-                  facts.gap, facts.distance, facts.is_before ? "before" : "behind", facts.size,
-                  facts.is_cut ? ", and kspy looked no further" : "", byte_count_text(facts.changed_bytes)));
-  for (const Victim& victim : facts.victims) {
-    const bool has_place = victim.buffer && victim.unused.empty();
-    finding.details.push_back(
-        fmt::format("the stretch has {} of {}{}", byte_count_text(victim.size), victim_text(victim),
-                    has_place ? fmt::format(", from byte {} of its buffer", victim.buffer->offset) : ""));
-  }
+  finding.details = {changes_text(facts), owned_text(facts)};
   if (!facts.doubt.empty()) finding.details.emplace_back(doubt_text(facts.doubt));
   return finding;
 }

@@ -11,6 +11,9 @@
 
 namespace kspy::check {
 
+// Why a launch is a suspect under --sync, which can only wait for a whole replay.
+constexpr std::string_view kIsInFailedGraph = "it is in the graph that failed";
+
 struct Suspect {
   record::Named launch;
   bool is_running = false;  // As against "may be".
@@ -44,7 +47,7 @@ inline bool blame(record::Finding& finding, const std::vector<Suspect>& suspects
   for (const Suspect& suspect : suspects) {
     if (!is_sure) finding.related.push_back({suspect.launch, "candidate"});
     if (!suspect.reason.empty() && reasons.insert(suspect.reason).second)
-      finding.details.push_back("kspy cannot tell more of a candidate, because " + suspect.reason);
+      finding.details.push_back("a candidate is listed because " + suspect.reason);
     omitted += suspect.omitted;
   }
   for (const Suspect& suspect : suspects) {

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <ranges>
+
 #include "check/digest.h"
 #include "check/logged_process.h"
 #include "check/report.h"
@@ -18,9 +20,10 @@ struct OptionalCheck {
   std::array<std::string_view, 2> options;
 };
 
+constexpr std::string_view kHangs = "hangs";
 constexpr auto kOptionalChecks =
     std::to_array<OptionalCheck>({{"which launch faults", {kLocateOption, kSyncOption}},
-                                  {"hangs", {kLocateOption, kLocateOption}},
+                                  {kHangs, {kLocateOption, kLocateOption}},
                                   {"NaNs", {kFiniteOption, kInfinityOption}},
                                   {"races, stale pointers and idle time", {kCheckOption, kCheckOption}},
                                   {"stray writes", {kBoundsOption, kBoundsOption}}});
@@ -66,6 +69,10 @@ class LogSurvey {
     void add(std::string_view name, std::uint64_t more = 1) {
       if (count == 0) first = name;
       count += more;
+    }
+
+    std::string as_processes() const {
+      return count == 1 ? first : fmt::format("{}, such as {}", process_count(count), first);
     }
   };
 
@@ -117,7 +124,9 @@ class LogSurvey {
     const std::vector<record::Finding> findings = process.finish();
     for (const record::Finding& finding : findings) digest.add(finding);
     const LoggedProcess::Facts& facts = process.facts();
-    if (facts.has_begun && !facts.has_ended) unended_.add(process.name());
+    // Before its end, only a dump writes a process's coverage.
+    if (facts.has_begun && !facts.has_ended)
+      (facts.coverage.empty() ? unended_ : dumped_).add(process.name());
     if (facts.findings > findings.size()) lacking_findings_ += facts.findings - findings.size();
     has_left_out_error_ |= facts.has_left_out_error;
     caps_.insert(facts.caps.begin(), facts.caps.end());
@@ -131,35 +140,51 @@ class LogSurvey {
       if (!facts.coverage.contains(option)) without_coverage_[option].add(process.name());
     }
     for (const auto& [bugs, options] : kOptionalChecks) {
+      // --sync finds only some.
+      if (bugs == kHangs && std::ranges::count(findings, "hang", &record::Finding::kind) > 0) continue;
       if (std::ranges::find_first_of(facts.options, options) == facts.options.end()) ++not_looking_[bugs];
     }
   }
 
   void describe_options() {
     if (launches_ > 0)
-      checked.push_back(fmt::format("{} of {}, for refusals", counted(launches_, "launch", "launches"),
-                                    process_count(working_)));
+      checked.push_back(fmt::format("{} of {}, for refused launches",
+                                    counted(launches_, "launch", "launches"), process_count(working_)));
     std::uint64_t total = 0;
     for (const auto& [option, coverage] : coverage_) {
       checked.push_back(describe_coverage(coverage, false));
       total += coverage.checked;
     }
-    for (const auto& [bugs, options] : kOptionalChecks) {
-      const std::uint64_t count = not_looking_[bugs];
-      if (count == 0) continue;
-      unchecked.push_back(fmt::format("{}{}. Use kspy run {}", bugs,
-                                      count < working_ ? " in " + process_count(count) : "", options[0]));
-    }
+    describe_missing_options();
     for (const auto& [option, cases] : without_coverage_) {
-      unchecked.push_back(fmt::format("the log does not say how much {} checked in {}, such as {}", option,
-                                      process_count(cases.count), cases.first));
+      unchecked.push_back(
+          fmt::format("the log does not say how much {} checked in {}", option, cases.as_processes()));
     }
     if (without_options_.count > 0) {
       doubts.push_back(without_options_.count == working_
                            ? "the run had no checking option"
                            : without_options_.first + " had no checking option");
+    } else if (total == 0 && coverage_.empty() && !without_coverage_.empty()) {
+      doubts.emplace_back("the log does not say what its options checked");
     } else if (total == 0) {
-      doubts.emplace_back("no launch could be checked");
+      doubts.push_back(fmt::format("no launch could be checked{}{}", coverage_.empty() ? "" : " with ",
+                                   fmt::join(std::views::keys(coverage_), " or ")));
+    }
+  }
+
+  // Neighbours that have one remedy share a line.
+  void describe_missing_options() {
+    std::string last_remedy;
+    for (const auto& [bugs, options] : kOptionalChecks) {
+      const std::uint64_t count = not_looking_[bugs];
+      if (count == 0) continue;
+      const std::string remedy = fmt::format(
+          "{}. Use kspy run {}", count < working_ ? " in " + process_count(count) : "", options[0]);
+      if (std::exchange(last_remedy, remedy) == remedy) {
+        unchecked.back().insert(unchecked.back().size() - remedy.size(), fmt::format(" or {}", bugs));
+      } else {
+        unchecked.push_back(std::string(bugs) + remedy);
+      }
     }
   }
 
@@ -181,11 +206,12 @@ class LogSurvey {
     if (broken_.count > 0) add_hole("what is cut off or damaged in " + logs(broken_), "a log is not whole");
     if (empty_.count > 0) add_hole("there is no record in " + logs(empty_), "a log is empty");
     if (unended_.count > 0) {
-      add_hole(fmt::format(
-                   "the end of {}, such as {}. If it still runs, kspy ctl PID dump writes what is held back",
-                   process_count(unended_.count), unended_.first),
-               "a process has no end");
+      unchecked.push_back(
+          fmt::format("the end of {}. If it still runs, kspy ctl PID dump writes what is held back",
+                      unended_.as_processes()));
     }
+    if (dumped_.count > 0) unchecked.push_back("what came after the last dump of " + dumped_.as_processes());
+    if (unended_.count + dumped_.count > 0) doubts.emplace_back("a process has no end");
     if (lacking_findings_ > 0) {
       add_hole(fmt::format("the log has lost {} that the run made",
                            counted(lacking_findings_, "finding", "findings")),
@@ -211,7 +237,7 @@ class LogSurvey {
   record::Launch whole_;
   std::map<std::string, LoggedProcess, std::less<>> processes_;
   std::uint64_t working_ = 0, launches_ = 0, lost_ = 0, lacking_findings_ = 0;
-  Cases empty_, broken_, with_gaps_, unended_, without_options_, failed_;
+  Cases empty_, broken_, with_gaps_, unended_, dumped_, without_options_, failed_;
   std::map<std::string, Cases> without_coverage_;
   std::map<std::string, record::Coverage> coverage_;
   std::map<std::string_view, std::uint64_t> not_looking_;  // How many processes, by the kind of bug.
@@ -245,8 +271,7 @@ Answer print_verdict(const std::vector<std::string>& paths, bool as_json, const 
     tell(found);
     return Answer::kFine;
   }
-  tell(fmt::format("{}, but kspy cannot tell that all is well: {}", found,
-                   fmt::join(survey.doubts, ", and ")));
+  tell(fmt::format("{}, but kspy cannot tell that all is well: {}", found, fmt::join(survey.doubts, "; ")));
   return Answer::kCannotTell;
 }
 

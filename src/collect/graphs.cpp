@@ -155,13 +155,6 @@ void GraphTable::stage(GraphNode node) {
   staged_[node.event.graph].push_back(std::move(node));
 }
 
-void GraphTable::stage_edges(wire::Bytes bytes) {
-  const auto event = wire::take<wire::EdgesEvent>(bytes).value();
-  NodeEdges& edges = staged_edges_[event.graph].emplace_back(event.node);
-  for (bytes = wire::take_part(bytes, event.count * sizeof event.node); !bytes.empty();)
-    edges.dependencies.push_back(wire::take<std::uint64_t>(bytes).value());
-}
-
 void GraphTable::apply(const wire::GraphEvent& event) {
   buffers_.note_graph();
   std::vector<GraphNode> staged = std::move(staged_[event.graph]);

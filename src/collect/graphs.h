@@ -100,7 +100,7 @@ class GraphTable {
 
   // Nodes gather until the change that they belong to. A kernel has the bindings of its graph capture.
   void stage(GraphNode node);
-  void stage_edges(wire::Bytes bytes);
+  void stage_edges(std::uint64_t graph, NodeEdges edges) { staged_edges_[graph].push_back(std::move(edges)); }
   void apply(const wire::GraphEvent& event);
   Graph* find(std::uint64_t graph);
 

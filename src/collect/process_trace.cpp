@@ -201,9 +201,7 @@ void ProcessTrace::on_event(const wire::Event& event) {
     case kDriver: return on_driver(small<wire::DriverEvent>(bytes));
     case kLoadFailure: return on_load_failure(bytes);
     case kNotice: return on_notice(bytes);
-    case kEdges:
-      if (state_.options.has_small_capture()) state_.graphs.stage_edges(bytes);
-      [[fallthrough]];
+    case kEdges: return on_edges(bytes);
     case kOrder: return state_.order ? state_.order->on_event(event) : void();
     case kWait:
     case kWaitEnd:
@@ -558,6 +556,15 @@ void ProcessTrace::release_held(std::string_view why_untimed) {
   state_.log.release_untimed(why_untimed);
 }
 
+void ProcessTrace::on_edges(wire::Bytes bytes) {
+  const auto event = wire::take<wire::EdgesEvent>(bytes).value();
+  NodeEdges edges{event.node};
+  for (bytes = wire::take_part(bytes, event.count * sizeof event.node); !bytes.empty();)
+    edges.dependencies.push_back(wire::take<std::uint64_t>(bytes).value());
+  if (state_.order) state_.order->on_edges(event, edges.dependencies);
+  if (state_.options.has_small_capture()) state_.graphs.stage_edges(event.graph, std::move(edges));
+}
+
 void ProcessTrace::write_coverage(bool is_last) {
   const auto add = [&](record::Coverage coverage) {
     state_.log.add_fact(state_.log.author().sign(coverage, state_.clock.now_us()), is_last);
@@ -583,7 +590,9 @@ void ProcessTrace::dump(std::string_view why_untimed) {
 
 Outcome ProcessTrace::finish(std::optional<Ending> ending) {
   const bool has_ended = ending == Ending::kExit || ending == Ending::kGone;
-  locator().finish(has_ended, ending == Ending::kExit);
+  // A program whose reader has gone runs on, and a long kernel of its is no hang.
+  if (ending || sink().state() != log::SinkState::kBroken)
+    locator().finish(has_ended, ending == Ending::kExit);
   if (has_ended) {
     for (auto& [thread, launch] : std::exchange(superseded_, {})) deliver(launch, wire::kStatusUnfinished);
     while (!open_calls_.empty()) on_return({open_calls_.begin()->first, wire::kStatusUnfinished});

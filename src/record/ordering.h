@@ -32,11 +32,14 @@ struct Repeat {
 struct Use : Pointer {
   static constexpr std::string_view kRead = "read", kWrite = "write", kAtomic = "atomic";
   static constexpr std::string_view kAll = "all", kSome = "some", kMaybe = "maybe";
+  static constexpr std::string_view kEnd = "end", kSwitch = "switch";
 
   std::uint64_t size = 0;
   std::vector<Repeat> repeats;
   std::string_view access, extent;
   std::string name;
+  bool is_pytorchs = false, inferred = false;
+  std::string_view doubt;
   std::optional<Site> allocated_by, freed_by, reused_by;
 
   static constexpr std::string_view kName = "use";
@@ -49,6 +52,14 @@ struct Use : Pointer {
     field("extent", &Use::extent, kAlways, "It touches `all` of those bytes, `some` of them, or `maybe` none",
           Values{"all some maybe"});
     field("name", &Use::name, kIfSet, "The tensor or the parameter, for people");
+    field("of_pytorch", &Use::is_pytorchs, kIfSet, "PyTorch has shown a tensor there");
+    field("inferred", &Use::inferred, kIfSet,
+          "The kernel has only SASS, and is taken to begin at its pointer");
+    field("doubt", &Use::doubt, kIfSet,
+          "Such a kernel may take the pointer for the `end` of the buffer before, or have a `switch` that "
+          "keeps "
+          "it from freed memory",
+          Values{"end switch"});
     field("allocated_by", &Use::allocated_by, kIfSet);
     field("freed_by", &Use::freed_by, kIfSet);
     field("reused_by", &Use::reused_by, kIfSet,

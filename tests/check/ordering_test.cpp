@@ -174,8 +174,7 @@ class Schedule {
       for (std::uint64_t earlier = 0; earlier < node; ++earlier) {
         if (dice_.below(3) == 0) edges[node].push_back(earlier);
       }
-      branches.add({0, node, static_cast<std::uint32_t>(edges[node].size())},
-                   std::as_bytes(std::span(edges[node])));
+      branches.add({.node = node}, edges[node]);
     }
     ModelNodes& before = enter(stream) |= graphs_[id];
     ModelNodes all;

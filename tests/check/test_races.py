@@ -1,6 +1,7 @@
 """--check on the driver API: each planted bug beside its fixed twin."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -244,6 +245,16 @@ PAIRS = {
     "behind a kernel's flag": (
         "run('produce', S, data, COUNT); run('tally', S, other)",
         "run('consume_on_flag', S, other, data, result)",
+        "--",
+    ),
+    "behind a flag that is tested once": (
+        "run('produce', S, data, COUNT); run('raise_flag', S, other)",
+        "run('consume_if_flag', S, other, data, result)",
+        "--",
+    ),
+    "behind a flag that an atomic reads once": (
+        "run('produce', S, data, COUNT); run('raise_flag', S, other)",
+        "run('consume_if_atomic', S, other, data, result)",
         "--",
     ),
     "behind the host's flag": (
@@ -599,6 +610,52 @@ def test_the_end_of_a_range_may_point_to_a_freed_neighbour(mock, image):
     assert [(each["kind"], each["label"]) for each in errors_in(run.records)] == [("stale_pointer", "add")]
 
 
+@pytest.mark.parametrize(
+    "launch",
+    [
+        "'fill_backwards', second, right",
+        "'fill_from_last', second, right, COUNT",
+        "'add_one', second, right, -COUNT",
+    ],
+)
+@pytest.mark.parametrize(
+    ("right", "kind"), [("copy('HtoD', right, pinned(), on=first)", "race"), ("free(right)", "stale_pointer")]
+)
+@pytest.mark.parametrize("has_neighbour", [False, True])
+def test_sass_may_go_backwards_from_a_lone_end(mock, launch, right, kind, has_neighbour):
+    body = f"""
+    pool = allocate(3 * BYTES)
+    left, right = tensor(at(pool, BYTES * {has_neighbour})), tensor(at(pool, 2 * BYTES))
+    {right}
+    run({launch})
+    """
+    (found,) = findings_in(trace(mock, TENSORS + body.rstrip(" "), image="streams.cubin").records)
+    assert (found["kind"], found["severity"]) == (kind, "advice" if has_neighbour else "error")
+    assert ("may go backwards" in str(found.get("details"))) == has_neighbour
+
+
+@pytest.mark.parametrize(
+    ("launch", "is_used"),
+    [
+        ("'ignore_first', first, data, result", False),
+        ("'add_bias', first, result, data, bytes(1)", False),
+        ("'add_bias', first, result, data, bytes([1])", True),
+        ("'blend', first, result, data, struct.pack('f', 0)", False),
+        ("'blend', first, result, data, struct.pack('f', 2)", True),
+    ],
+)
+def test_a_freed_pointer_that_sass_may_not_use_is_no_error(mock, launch, is_used):
+    run = trace(mock, f"call('cuMemFree_v2', data)\nrun({launch})\n", image="streams.cubin")
+    assert [each["kind"] for each in errors_in(run.records)] == ["stale_pointer"] * is_used
+
+
+def test_a_copy_is_not_taken_for_a_kernel(mock):
+    trace(mock, f"copy('HtoD', data, pinned(), on=first)\n{CONSUME}\n")
+    text = mock.kspy("check", mock.log, status=1).stdout
+    assert "after a copy, which writes it" in text
+    assert re.search(r"writes it: a copy, on stream \d+\n +cuMemcpyHtoDAsync\n", text), text
+
+
 @pytest.mark.parametrize("image", ["streams.fatbin", "streams.cubin"])
 def test_a_pointer_just_outside_its_array_may_lie_where_a_larger_one_was(mock, image):
     body = """
@@ -728,7 +785,7 @@ def test_the_host_uses_a_pinned_tensor_during_its_copy(pytorch, direction, then,
     assert [(each["severity"], each["message"].partition(" buf")[0]) for each in found] == (
         [("error", said)] if said else []
     )
-    assert all("on the host, and nothing orders that after copy" in each["message"] for each in found)
+    assert all("on the host, and nothing orders that after a copy" in each["message"] for each in found)
 
 
 def test_a_host_operator_has_no_tensors_from_the_rings_last_lap(pytorch):

@@ -12,6 +12,9 @@ from harness import KSPY, TESTS, parse_lines, python_modules
 
 COVERAGE = {"type": "coverage", "option": "--locate", "checked": 1}
 REFUSED = launch("k", grid=[0, 1, 1], status="CUDA_ERROR_INVALID_VALUE")
+DUMPED = {"occasion": "dump", "elapsed_ns": 2_000_000_000}
+STUCK = launch() | DUMPED | {"type": "unended", "state": "running", "seq": 0}
+WAITING = DUMPED | {"type": "waiting", "api": "cuCtxSynchronize"}
 
 
 def checked(records, coverage=(COVERAGE,), **keywords):
@@ -50,6 +53,7 @@ def found(tracer, *logs, status=1):
         (checked([launch()]) + process([], pid=11, recorded=0), 0, "1 launch of 1 process"),
         (process([launch(), finding("nan")], complete=False), 1, "1 error"),
         (process([launch()]), 3, "the run had no checking option"),
+        (process([launch()]), 3, "which launch faults or hangs. Use kspy run --locate"),
         (
             checked([launch()]) + process([launch()], rank=1),
             3,
@@ -60,9 +64,12 @@ def found(tracer, *logs, status=1):
             3,
             "4 launches are missing",
         ),
-        (checked([launch()], [COVERAGE | {"checked": 0}]), 3, "no launch could be checked"),
+        (checked([launch()], [COVERAGE | {"checked": 0}]), 3, "no launch could be checked with --locate"),
         (checked([launch()], []), 3, "does not say how much --locate checked"),
         (checked([launch()])[:-1], 3, "a process has no end"),
+        (checked([launch()])[:-2], 3, "the log does not say what its options checked; a process has no end"),
+        (checked([launch(), STUCK, WAITING], reason="stopped"), 1, "1 error"),
+        (checked([launch(), STUCK, WAITING, COVERAGE, launch()], [])[:-1], 3, "No findings"),
         (checked([launch()], findings=2), 3, "lost 2 findings"),
         ([], 3, "a log is empty"),
     ],
@@ -113,6 +120,13 @@ def test_each_finding_appears_once_whatever_the_log_still_has(tracer):
     assert len(found(tracer, checked([REFUSED, REFUSED, anonymous]))) == 1
     twice = checked([REFUSED, REFUSED, whole])
     assert found(tracer, twice, twice) == found(tracer, twice[:2], twice[2:]) == [whole]
+
+
+@pytest.mark.parametrize("option", [[], ["--kernel", "other"], ["--seq", "1"]], ids=str)
+def test_print_leaves_out_advice_if_it_chooses_launches(tracer, option):
+    records = [launch(), launch("other"), finding("nan"), finding("late_load", severity="advice", id=2)]
+    text = tracer.kspy("print", *option, save(tracer.log, checked(records))).stdout
+    assert "// error: nan" in text and ("// advice" in text) == (not option)
 
 
 def test_a_log_may_be_piped_indented_compressed_or_cut(tracer):

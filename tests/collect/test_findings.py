@@ -118,7 +118,7 @@ def test_a_run_says_what_it_checked(driver):
         2,
     )
     assert driver.kspy("check", driver.log).stdout.splitlines() == [
-        "Checked: 3 launches of 1 process, for refusals",
+        "Checked: 3 launches of 1 process, for refused launches",
         "Checked: 2 of 3 launches, with --sync. Unchecked, wholly or in part: "
         "1 because the filters or a pause left it out",
         "Not checked: hangs. Use kspy run --locate",

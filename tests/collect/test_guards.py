@@ -50,6 +50,19 @@ def test_a_stray_write_amid_good_launches(driver, first, count, message):
     assert coverage(run) == (3, "") and "--check-bounds checked 3 of 3 launches" in run.stderr
 
 
+@pytest.mark.parametrize(
+    ("first", "count", "changes", "distance"),
+    [
+        (0, 300, "176 bytes, within the first 176 bytes of buf4", ""),
+        (-3, 1, "4 bytes, within bytes 1012 to 1015 of buf2", ", and the nearest change is 8 bytes away"),
+        (0, 520, "1056 bytes, within the first 1024 bytes of buf4, and 32 bytes of free memory", ""),
+    ],
+)
+def test_a_report_says_where_the_damage_is(mock, first, count, changes, distance):
+    details = only_finding(check(mock, THREE + f"put(out, {first}, {count})"))["details"]
+    assert details == [f"it changed {changes}", f"its own buf3 has 1024 bytes{distance}"]
+
+
 def test_the_fixed_twin_is_fine(either_way):
     run = check(either_way, THREE + "for each in (x, out, weight) * 200: put(each, 0, 256)")
     assert findings_in(run.records) == [] and coverage(run) == (600, "")

@@ -74,6 +74,18 @@ def test_a_fault_is_charged_to_its_launch(driver):
     assert [(each["kind"], each["seq"]) for each in again] == [("fault", 299)]
 
 
+def test_a_faults_report_has_the_sizes_of_its_buffers_and_says_what_did_not_end(driver):
+    run = trace(driver, ONE_FAULT)
+    buffer = unended(run, "running")[0]["args"][0]["buffer"]
+    assert the_finding(run, "fault")["details"] == [
+        f"it was given buf{buffer['id']} of {buffer['size']:,} bytes"
+    ]
+    text = driver.kspy("check", driver.log, status=1).stdout
+    assert re.search(
+        r"Checked: 2 of \d launches, with --locate. \d did not end, because of the fault\n", text
+    ), text
+
+
 def test_the_fixed_twin_is_checked_in_full(driver):
     source = (
         "steps(1, 2); steps(3, on=other); call('cuGraphLaunch', instantiate(chain(4, 5)[0]), stream); sync()"
@@ -187,6 +199,7 @@ def test_sync_alone_gives_the_same_finding(mock, is_old_log):
         "order.value = 2; call('cuGraphLaunch', instantiate(chain(1, 2)[0]), stream); sync()"
     )
     assert candidates(in_graph) == [0, 1] and "--locate" in in_graph["remedy"]
+    assert in_graph["details"] == ["a candidate is listed because it is in the graph that failed"]
 
 
 def test_two_streams_give_candidates(driver):
@@ -428,6 +441,17 @@ def test_a_hang_is_shown_while_it_lasts_and_found_after_sigkill(driver, options)
     assert parse(driver.kspy("check", "--json", driver.log, status=1).stdout)[0]["seq"] == 1
 
 
+@pytest.mark.parametrize("options", [{}, {"last": 1}, {"skip": 1}], ids=str)
+def test_sync_alone_names_a_hang_if_it_has_waited_for_all_other_launches(driver, options):
+    source = "steps(1), signal.alarm(2); order.value = -2; steps(2, 3)"
+    run = trace(driver, source, {"sync": True} | options, MAY_WAIT, -signal.SIGALRM)
+    finding = the_finding(run, "hang")
+    assert candidates(finding) == [1] if "skip" in options else finding["seq"] == 1, finding
+    assert "error: hang" in run.messages[-1]
+    text = driver.kspy("check", driver.log, status=1).stdout
+    assert text.count("error: hang") == 1 and "Not checked: hangs" not in text, text
+
+
 @pytest.mark.parametrize(
     ("ending", "status"),
     [("os.abort()", -6), ("pass", 0), ("sys.exit(1)", 1), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0)],
@@ -553,6 +577,36 @@ def test_dump_records_what_where_says_and_the_job_goes_on(mock):
     assert (findings(run), coverage(run)) == ([], (3, {})) and "is in launch 1" in mock.kspy(
         "print", mock.log
     ).stdout
+
+
+@pytest.mark.parametrize("options", [{}, {"last": 1}], ids=str)
+def test_a_dump_of_a_hanging_job_gives_its_hang_until_the_job_goes_on(driver, options):
+    source = """
+        order.value = -2
+        steps(1, 2, 3)
+        wait_for_test()
+        waiter = threading.Thread(target=lambda: library.cuStreamSynchronize(stream))
+        waiter.start(), wait_for_test()
+        order.value = 0
+        waiter.join(), wait_for_test()
+        """
+    process = driver.start(program(driver, source), LOCATE | options, PROGRAM_WAITS)
+
+    def verdict_once(pattern, status):
+        await_ready(process)
+        wait_until(lambda: re.search(pattern, where(driver, process)))
+        driver.kspy("ctl", process.pid, "dump")
+        text = driver.kspy("check", driver.log, status=status).stdout
+        assert "what came after the last dump of rank 0" in text and "ctl PID" not in text, text
+        proceed(process)
+        return text
+
+    hang = r"hang: the GPU had been in this launch for .* when the log was last dumped\n.*\n  launch 1, step"
+    assert re.match(f"advice: {hang}", verdict_once(r"in launch 1 for [1-9][\d.]+s", 3))
+    assert re.match(f"error: {hang}", verdict_once("waits in cuStreamSynchronize", 1))
+    assert "hang" not in verdict_once("no stream has a launch", 3)
+    assert findings(driver.finish(process, log=driver.log)) == []
+    driver.kspy("check", driver.log)
 
 
 def test_where_without_the_option_and_for_one_of_two_processes(mock):

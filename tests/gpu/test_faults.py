@@ -1,5 +1,6 @@
 """--locate on PyTorch, Triton and the runtime. tests/collect/test_locate.py has the driver's cases."""
 
+import re
 import signal
 
 import pytest
@@ -35,6 +36,8 @@ def test_a_fault_is_charged_to_its_line(tracer, case, error, shown):
     finding = the_finding(tracer.trace([*workload("torch_faults.py"), case], LOCATE, status=None))
     assert (finding["kind"], finding.get("caller")) == ("fault", line_with(f"{case} is here")), finding
     assert error in finding["message"] and shown in finding["call"], finding
+    sizes = re.findall(r"buf\d+ of ([\d,]+) bytes", " ".join(finding.get("details", [])))
+    assert bool(sizes) == (error == "illegal"), finding
     replays = [each["caller"] for each in finding.get("related", []) if "replayed" in each["role"]]
     assert replays == ([line_with("The replay is here")] if case == "in_graph" else []), finding
 

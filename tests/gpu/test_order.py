@@ -90,7 +90,6 @@ def test_a_new_shape_is_a_late_load(tracer):
         (each["kind"], each["caller"]) for each in findings_in(run.records) if each["kind"] != "host_busy"
     ]
     assert advice == [("late_load", line("recompile"))], run.stderr
-    print(run.stderr)
 
 
 WITH_STREAMS = [
@@ -113,4 +112,3 @@ def test_a_healthy_workload_has_no_error(tracer, name):
 def test_correct_uses_of_streams_have_no_error(tracer, case, allocator, options):
     run = tracer.trace([*workload("torch_healthy.py"), case], options, ALLOCATORS[allocator])
     assert errors_in(run.records) == [], evidence(run)
-    print(case, allocator, *(line for line in run.messages if "--check checked" in line))

@@ -108,3 +108,25 @@ __global__ void add(const float* left, const float* right, float* out, int count
 __global__ void fill_own(float* out, const int* owners, int owner, int count) {
   if (thread_index() < count && owners[thread_index()] == owner) out[thread_index()] = 1;
 }
+
+__global__ void fill_backwards(float* end) { end[-1 - thread_index()] = 1; }
+
+__global__ void fill_from_last(float* end, int count) {
+  if (thread_index() < count) *(end - 1 - thread_index()) = 1;
+}
+
+__global__ void add_bias(float* out, const float* bias, bool has_bias) {
+  out[thread_index()] += has_bias ? bias[thread_index()] : 1;
+}
+
+__global__ void blend(float* out, const float* old, float beta) {
+  out[thread_index()] = beta != 0 ? beta * old[thread_index()] : 1;
+}
+
+__global__ void consume_if_flag(const volatile int* flag, const float* in, float* out) {
+  if (*flag != 0) out[thread_index()] = in[thread_index()];
+}
+
+__global__ void consume_if_atomic(int* flag, const float* in, float* out) {
+  if (atomicAdd(flag, 0) != 0) out[thread_index()] = in[thread_index()];
+}

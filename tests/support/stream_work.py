@@ -35,6 +35,12 @@ SYMBOLS = {
     "fill_own": "_Z8fill_ownPfPKiii",
     "add_up": "_Z6add_upPKfS0_Pf",
     "add": "_Z3addPKfS0_Pfi",
+    "fill_backwards": "_Z14fill_backwardsPf",
+    "fill_from_last": "_Z14fill_from_lastPfi",
+    "add_bias": "_Z8add_biasPfPKfb",
+    "blend": "_Z5blendPfPKff",
+    "consume_if_flag": "_Z15consume_if_flagPVKiPKfPf",
+    "consume_if_atomic": "_Z17consume_if_atomicPiPKfPf",
 }
 CODE = image(os.environ.get("TEST_STREAMS_IMAGE", "streams.fatbin"))
 kernels = {name: load(symbol, CODE) for name, symbol in SYMBOLS.items()}

@@ -1,6 +1,7 @@
 // Decodes SASS instructions: a table of opcodes, and the bit fields of their operands.
 #include "binary/reads/sass_instruction.h"
 
+#include <bitset>
 #include <utility>
 
 namespace kspy::binary::sass {
@@ -348,6 +349,27 @@ class Decoder {
   Opcode opcode_;
 };
 
+// The registers that hold the complement of a number, and so -1 - index.
+using Complements = std::bitset<kUniformRegisters>;
+
+// Whether the instruction makes an address of such a register, or by a negative offset or step.
+bool goes_backwards(__uint128_t bits, Complements& complements) {
+  constexpr unsigned kLea = 0x011, kLop3 = 0x012, kWideImad = 0x025, kLdg = 0x181, kStg = 0x186;
+  const auto opcode = static_cast<unsigned>(bits % kOpcodes.size());
+  const auto byte_at = [&](unsigned first) { return static_cast<std::uint8_t>(bits >> first); };
+  const bool is_negative = (bits >> 63 & 1) != 0, has_immediate = (bits >> 9 & 7) == kSecondIsImmediate;
+  const bool scales_complement = (opcode == kLea || opcode == kWideImad) && complements[byte_at(24)];
+  if (kOpcodes[opcode].results > 0 && !kOpcodes[opcode].is_uniform) {
+    const std::uint8_t table = byte_at(72);
+    complements[byte_at(16)] = opcode == kLop3 && (table == 0x0F || table == 0x33 || table == 0x55);
+  }
+  // The complement may also come after the scaling, as an exclusive or with minus the element's size.
+  const bool flips_offset = opcode == kLop3 && has_immediate && byte_at(72) == 0x3C &&
+                            static_cast<std::uint32_t>(bits >> 32) >= 0xFFFFFF00;
+  return scales_complement || flips_offset ||
+         (is_negative && (opcode == kLdg || opcode == kStg || (opcode == kWideImad && has_immediate)));
+}
+
 }  // namespace
 
 bool is_known_architecture(std::uint32_t architecture) {
@@ -363,11 +385,13 @@ Instruction decode(Bytes code, std::uint32_t architecture) { return Decoder(code
 
 Habits habits_of(Bytes code, std::uint32_t architecture) {
   constexpr unsigned kLoad = 0x180, kLoadGlobal = 0x181, kStore = 0x185, kStoreGlobal = 0x186, kFence = 0x192;
+  constexpr unsigned kAtomicGlobal = 0x1a8;
   // ATOM and RED, with their forms for global memory, for floats and with a comparison. RED has no result.
   constexpr std::array kAtomics = {0x18aU, 0x18bU, 0x1a2U, 0x1a3U, 0x1a8U, 0x1a9U};
   constexpr std::array kReductions = {0x18eU, 0x1a6U};
   Habits habits;
   bool has_atomic = false;
+  Complements complements;
   std::optional<std::int64_t> last_poll;
   for (std::size_t at = 0; is_known_architecture(architecture) && at + kInstructionBytes <= code.size();
        at += kInstructionBytes) {
@@ -381,7 +405,11 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
     habits.stores_plainly |= opcode == kStoreGlobal;
     habits.may_signal |=
         has_atomic || opcode == kFence || (is_strong && (opcode == kStore || opcode == kStoreGlobal));
-    if (is_atomic || (is_strong && (opcode == kLoad || opcode == kLoadGlobal))) last_poll = at;
+    const bool is_load = opcode == kLoad || opcode == kLoadGlobal;
+    const bool has_no_operand = static_cast<std::uint8_t>(bits >> 32) == UINT8_MAX;  // As atomicAdd(flag, 0).
+    habits.may_poll |= (is_strong && is_load) || (opcode == kAtomicGlobal && has_no_operand);
+    habits.may_go_backwards |= goes_backwards(bits, complements);
+    if (is_atomic) last_poll = at;
     if (last_poll && kOpcodes[opcode].operation == kBranch) {
       habits.may_poll |= static_cast<std::int64_t>(at + kInstructionBytes) +
                              decode(code.subspan(at), architecture).distance <=

@@ -91,8 +91,10 @@ Instruction decode(Bytes code, std::uint32_t architecture);
 // What code does with global memory.
 struct Habits {
   bool stores_plainly = false;  // It stores, and has no atomics.
-  bool may_poll = false;        // A loop has an atomic, or a load that sees what others store meanwhile.
+  bool may_poll = false;        // It loads what others store meanwhile, or has an atomic in a loop.
   bool may_signal = false;      // It has a fence, an atomic, or a store that others see at once.
+  bool may_go_backwards =
+      false;  // It has what `end[-1 - index]` becomes: a complement, or a negative offset or step.
 };
 
 // None for an unknown architecture.

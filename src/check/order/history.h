@@ -35,6 +35,7 @@ struct PastUse {
   ByteRange buffer;
   bool is_tensor = false;
   std::string name;
+  bool is_inferred = false, is_doubted = false;
 };
 
 class History {

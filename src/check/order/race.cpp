@@ -37,18 +37,28 @@ PastUse past_use_of(const record::Use& use, std::shared_ptr<const Actor> actor) 
           use.buffer ? use.buffer->id : 0,
           use.buffer ? ByteRange{use.address() - use.buffer->offset, use.buffer->size} : ByteRange(),
           use.buffer && use.buffer->kind == record::Buffer::kTensor,
-          use.name};
+          use.name,
+          use.inferred,
+          !use.doubt.empty()};
 }
 
 bool allocates(const PastUse& use) { return use.actor->named.label == record::Work::kAllocation; }
 bool frees(const PastUse& use) { return use.actor->named.label.starts_with("cuMemFree"); }
 
-// Only PyTorch's own allocator reports its blocks, but an operator's tensor has a shape under any.
+// Only PyTorch's own allocator reports its blocks, but its tensors are seen under any.
 bool is_pytorchs(const record::Work& work) {
   const auto is_tensor = [](const record::Use& use) {
-    return (use.buffer && use.buffer->kind == record::Buffer::kTensor) || use.name.ends_with(']');
+    return (use.buffer && use.buffer->kind == record::Buffer::kTensor) || use.is_pytorchs;
   };
   return !work.op.empty() || (is_python_line(work.caller) && std::ranges::any_of(work.uses, is_tensor));
+}
+
+// Of two uses that seem to meet.
+bool may_be_harmless(const PastUse& earlier, const PastUse& later) {
+  // The other arguments of a kernel with only SASS may give each launch its own elements.
+  const bool may_take_turns =
+      earlier.is_inferred && later.is_inferred && earlier.actor->named.label == later.actor->named.label;
+  return may_take_turns || earlier.actor->is_from_pageable;
 }
 
 Clash clash_of(const PastUse& earlier, const PastUse& later) {
@@ -77,12 +87,8 @@ Clash clash_of(const PastUse& earlier, const PastUse& later) {
     return whole.extent == Extent::kAll &&
            (other.extent == Extent::kAll ? overlaps.has_value() : whole.footprint.covers(other.footprint));
   };
-  // One byte stands for a kernel with only SASS, whose other arguments may give each launch its own elements.
-  const bool may_take_turns = earlier.footprint.size == 1 && later.footprint.size == 1 &&
-                              earlier.actor->named.seq &&
-                              earlier.actor->named.label == later.actor->named.label;
   if (surely_meets(earlier, later) || surely_meets(later, earlier))
-    return earlier.actor->is_from_pageable || may_take_turns ? Clash::kLikely : Clash::kRace;
+    return may_be_harmless(earlier, later) ? Clash::kLikely : Clash::kRace;
   const bool is_same_pointer =
       earlier.extent == later.extent && earlier.footprint.address == later.footprint.address;
   return is_same_pointer ? Clash::kLikely : Clash::kUnknownExtent;
@@ -141,7 +147,9 @@ class RaceReport {
       finding.related.push_back(related_site(*site, "replayed the graph"));
     if (const auto& site = earlier_.actor->replayed_by; site && !is_within_graph())
       finding.related.push_back(related_site(*site, "replayed the earlier graph"));
-    if (clash_ == Clash::kLikely) {
+    if (earlier_.is_doubted || later_.is_doubted) {
+      finding.details.push_back(doubt_of_use(record::Use::kEnd));
+    } else if (clash_ == Clash::kLikely) {
       finding.details.emplace_back(
           earlier_.actor->is_from_pageable
               ? "A copy from pageable memory can return before its data has reached the GPU"
@@ -163,11 +171,11 @@ class RaceReport {
     if (clash_ == Clash::kEarlyReuse) {
       return fmt::format(
           "{} {} {}{}, which the allocator has given out again while {} may still use it{}, as {}",
-          second_.label, verb_of(later_), memory, here, first_.label, there,
+          subject_of(second_), verb_of(later_), memory, here, subject_of(first_), there,
           memory_text(earlier_.buffer_id, earlier_.name));
     }
-    return fmt::format("{} {} {}{}, and nothing orders that after {}, which {} it{}", second_.label,
-                       verb_of(later_), memory, here, first_.label, verb_of(earlier_), there);
+    return fmt::format("{} {} {}{}, and nothing orders that after {}, which {} it{}", subject_of(second_),
+                       verb_of(later_), memory, here, subject_of(first_), verb_of(earlier_), there);
   }
 
   std::string remedy() const {
@@ -252,6 +260,7 @@ class RaceCheck final : public Check {
     std::shared_ptr<const PastUse> later;
     const History::Visit judge = [&](const std::shared_ptr<const PastUse>& earlier) {
       Clash clash = clash_of(*earlier, *later);
+      if (earlier->is_doubted || later->is_doubted) clash = std::min(clash, Clash::kLikely);
       if (actor->is_obscured || earlier->actor->is_obscured || ordering_.may_be_over(earlier->actor->moment))
         clash = std::min(clash, Clash::kUnknownOrder);
       if (clash > worst.clash ||

@@ -6,16 +6,18 @@
 #include <unordered_set>
 
 #include "check/check.h"
+#include "check/report.h"
 #include "record/ordering.h"
 
 namespace kspy::check {
 
-// It has no `call`. Reporter::await_call adds that.
+// A launch has no `call`. Reporter::await_call adds that.
 inline record::Named name_work(const record::Work& work) {
   return {.seq = work.seq,
           .label = std::string(work.label),
           .caller = std::string(work.caller),
           .layer = std::string(work.layer),
+          .call = std::string(work.seq || work.graph || work.api == work.label ? "" : work.api),
           .stack_id = work.stack_id,
           .stream = work.stream,
           .graph = work.graph};
@@ -27,6 +29,13 @@ inline record::Related related_site(const record::Site& site, std::string role) 
 
 inline bool is_freed(const record::Use& use) { return use.buffer && use.buffer->freed; }
 inline bool is_stale(const record::Use& use) { return is_freed(use) && use.extent != record::Use::kMaybe; }
+
+inline std::string doubt_of_use(std::string_view doubt) {
+  return fmt::format("The kernel has only SASS, and {}. With PTX, as from -arch=sm_90, kspy could tell",
+                     doubt == record::Use::kEnd
+                         ? "may go backwards from that pointer, into the buffer before it"
+                         : "an argument of 0 may keep it from using that pointer");
+}
 
 inline bool is_python_line(std::string_view caller) {
   return caller.find(".py:") != std::string_view::npos || caller.starts_with('<');

@@ -20,8 +20,9 @@ record::Finding stale_finding(const record::Work& work, const record::Use& use) 
   record::Finding finding;
   static_cast<record::Named&>(finding) = name_work(work);
   finding.kind = kStaleKind;
-  finding.severity = record::Finding::kError;
-  finding.message = fmt::format("{} {} {}, which has been freed{}{}", work.label,
+  finding.severity = use.doubt.empty() ? record::Finding::kError : record::Finding::kAdvice;
+  if (!use.doubt.empty()) finding.details.push_back(doubt_of_use(use.doubt));
+  finding.message = fmt::format("{} {} {}, which has been freed{}{}", subject_of(finding),
                                 use.access == record::Use::kRead ? "reads"
                                 : use.access.empty()             ? "is given"
                                                                  : "writes",
@@ -46,11 +47,13 @@ class StalePointerCheck final : public Check {
   void take(const record::Record& record) override {
     const auto* work = record.as<record::Work>();
     if (work == nullptr) return;
-    const auto use = std::ranges::find_if(work->uses, is_stale);
+    auto use = std::ranges::find_if(
+        work->uses, [](const record::Use& each) { return is_stale(each) && each.doubt.empty(); });
+    if (use == work->uses.end()) use = std::ranges::find_if(work->uses, is_stale);
     if (use == work->uses.end()) return;
     // All the launches that one early free hits are one finding.
     const std::string key =
-        fmt::format("{} {} {}", kStaleKind, use->allocated_by.value_or(record::Site()).caller,
+        fmt::format("{}{} {} {}", kStaleKind, use->doubt, use->allocated_by.value_or(record::Site()).caller,
                     place_of(use->freed_by.value_or(record::Site()).caller, work->label));
     if (!reporter().recurs(key)) {
       reporter().report(key, stale_finding(*work, *use));

@@ -158,16 +158,25 @@ void KernelCatalog::read_uses(const Kernel& kernel) {
     if (std::optional<PtxProgram> program = body ? PtxProgram::of(*body, kernel.params) : std::nullopt)
       uses.sampler.emplace(std::move(*program));
   };
+  const auto cubin_of = [&] {
+    return images_.open(kernel.event.image).cubin_with(symbol, kernel.event.architecture);
+  };
+  bool has_read_sass = false;
   or_nothing([&] {
     const auto is_large = [](const binary::FatbinEntry& entry) { return entry.inflated_size > kLargestRead; };
     if (std::ranges::any_of(binary::read_entries(images_.bytes(kernel.event.image)), is_large)) return;
     if (const auto compilation = compilations_.source_of(kernel.event.image)) take(compilation->ptx);
-    if (const binary::Cubin* cubin =
-            images_.open(kernel.event.image).cubin_with(symbol, kernel.event.architecture)) {
+    if (const binary::Cubin* cubin = cubin_of()) {
+      has_read_sass = true;
       uses.sass = binary::sass::habits_of(binary::SassKernel::in(*cubin, symbol).code, cubin->architecture());
       std::ranges::for_each(cubin->kept_ptx(), take);
     }
     if (!uses.sampler) take(binary::as_text(code_of(kernel, binary::CodeKind::kPtx)));
+  });
+  if (uses.sampler || !has_read_sass) return;
+  or_nothing([&] {
+    const auto sass = binary::SassKernel::in(*cubin_of(), symbol);
+    if (sass.params == kernel.params) uses.sass_reads = binary::find_reads(sass);
   });
 }
 

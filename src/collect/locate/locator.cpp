@@ -1,5 +1,6 @@
 #include "collect/locate/locator.h"
 
+#include "check/suspects.h"
 #include "collect/process_trace.h"
 #include "collect/status_names.h"
 
@@ -191,7 +192,7 @@ void Locator::on_watched_fault(std::uint16_t status, wire::Api api, std::span<co
     const bool is_replay = suspects.front().observation->fault == "graph";
     for (const Launch& launch : suspects.first(std::min(suspects.size(), kMaxSuspects))) {
       sightings.push_back({launch, is_replay ? record::Unended::kInGraph : record::Unended::kRunning,
-                           is_replay ? "a graph can only be waited for whole" : "", present_us()});
+                           is_replay ? check::kIsInFailedGraph : "", present_us()});
     }
     sightings.back().omitted = suspects.size() - sightings.size();
   }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "check/report.h"
 #include "record/progress.h"
 
 namespace kspy::collect {
@@ -17,7 +18,6 @@ constexpr std::size_t kMaxStreams = 100'000;
 
 constexpr std::string_view kNoMark = "it has no mark";
 constexpr std::string_view kOverwritten = "the program has overwritten its mark";
-constexpr std::string_view kNotEnded = "it had not ended";
 
 // Empty if the marks would name any kernel of the graph.
 std::string_view why_incomplete(const GraphKernels* graph) {
@@ -383,7 +383,7 @@ void StreamProgress::forget(std::uint64_t context) {
     retire(lane);
     while (!lane.queue.empty()) {
       give_up_mark(lane.queue.front().position);
-      drop_first(lane, "it had not ended when its context did");
+      drop_first(lane, lane.queue.front().is_reported ? check::kStoppedByFault : check::kNotEnded);
     }
   }
 }
@@ -391,8 +391,10 @@ void StreamProgress::forget(std::uint64_t context) {
 Coverage StreamProgress::coverage() const {
   Coverage all = coverage_;
   for (const auto& [key, lane] : lanes_) {
-    for (const Work& work : lane.queue)
-      count(all, work.is_open || work.is_marked ? kNotEnded : kNoMark, work.launch, work.launches);
+    for (const Work& work : lane.queue) {
+      const std::string_view why_not_ended = work.is_reported ? check::kStoppedByFault : check::kNotEnded;
+      count(all, work.is_open || work.is_marked ? why_not_ended : kNoMark, work.launch, work.launches);
+    }
   }
   return all;
 }

@@ -19,14 +19,14 @@ class Branches {
   };
 
   // Takes the handles of the nodes that it depends on, which have all been added.
-  void add(const wire::EdgesEvent& node, wire::Bytes handles) {
+  void add(const wire::EdgesEvent& node, std::span<const std::uint64_t> dependencies) {
     waits_outside_ = waits_outside_ || node.waits_outside != 0;
     signals_outside_ = signals_outside_ || node.signals_outside != 0;
     if (is_too_wide()) return;
     Place added{.place = static_cast<std::uint32_t>(places_.size() + 1),
                 .follows = std::vector<std::uint32_t>(ends_.size())};
-    for (std::uint32_t index = 0; index < node.count && handles.size() >= sizeof(std::uint64_t); ++index) {
-      const auto before = places_.find(wire::take<std::uint64_t>(handles).value());
+    for (const std::uint64_t dependency : dependencies) {
+      const auto before = places_.find(dependency);
       if (before == places_.end()) continue;
       const auto& [branch, place, follows] = before->second;
       for (std::size_t each = 0; each < follows.size(); ++each)

@@ -49,6 +49,13 @@ bool may_poll(const PtxInstruction& instruction) {
   return is_among(instruction.opcode, {"ld", "atom"}) && is_strong(instruction);
 }
 
+bool reads_flag(const PtxInstruction& instruction) {
+  const PtxOperand& last = instruction.operands.back();
+  const bool changes_nothing =
+      (instruction.has(".add") || instruction.has(".or")) && last.names.empty() && last.number == 0;
+  return may_poll(instruction) && (instruction.opcode == "ld" || changes_nothing);
+}
+
 std::uint8_t relation_of(std::string_view modifier) {
   using Step = PtxStep;
   if (modifier == ".eq") return Step::kEqual;
@@ -203,6 +210,7 @@ class PtxCompiler {
         // A pointer that is put into global memory is data for some later kernel.
         index == 0 ? forget(operand) : instruction.has(".global") ? void() : let_escape(instruction, operand);
       } else if (use != kNotUsed && !operand.names.empty() && (!is_private || instruction.opcode == "cp")) {
+        program_.reads_flag |= reads_flag(instruction);
         emit({.op = use == kEscapes ? PtxStep::kEscape : PtxStep::kAccess,
               .access = use == kLoadedFrom ? PtxStep::kRead
                         : use == kStoredTo ? PtxStep::kWrite

@@ -80,6 +80,8 @@ struct PtxProgram {
   std::vector<PtxValue> registers;  // At a thread's start.
   std::vector<PtxStep> steps;
   bool may_signal = false;  // It has a fence, an atomic, or a store that others see at once.
+  bool reads_flag =
+      false;  // It has a load that sees what others store meanwhile, or an atomic that only reads.
 
   // Nothing if the kernel is too long, jumps where it cannot be followed, or has other parameters.
   static std::optional<PtxProgram> of(const PtxBody& body, std::span<const binary::Param> params);

@@ -121,7 +121,7 @@ void OrderRecorder::write_work(const Work& given, const Launch& launch) {
 }
 
 void OrderRecorder::write_launch(const Launch& launch) {
-  Uses uses = uses_of(launch, launch.event.call.stream);
+  Uses uses = uses_of(launch, launch.event.call.stream, trace_.buffers);
   Work work = work_of(uses);
   work.is_new_kernel = !std::exchange(launch.kernel->has_run, true);
   add_uses(work, std::move(uses.known));
@@ -196,7 +196,10 @@ std::vector<BoundUse> OrderRecorder::uses_of_copy(const BoundTransfer& transfer,
   const OperatorCall* op = trace_.tensors.open_call(call.tid);
   for (BoundUse& use : uses) {
     const std::optional<SeenTensor> seen = trace_.tensors.tensor_at(use.address(), use.bound);
-    if (seen && seen->range == ByteRange{use.address(), use.size}) use.name = name_of(*seen);
+    if (seen && seen->range == ByteRange{use.address(), use.size}) {
+      use.name = name_of(*seen);
+      use.is_pytorchs = true;
+    }
     // The operator's launches have claimed all of its tensors for their own stream.
     if (op != nullptr && op->stream.value_or(call.stream) != call.stream) use.extent = record::Use::kMaybe;
   }
@@ -307,9 +310,6 @@ void OrderRecorder::on_event(const wire::Event& event) {
   if (event.kind == kOrder) {
     if (const auto order = wire::take<wire::OrderEvent>(bytes))
       order->order == wire::OrderCall::kHostUse ? on_host_operator(*order, bytes) : on_order(*order);
-  } else if (event.kind == kEdges) {
-    const auto node = wire::take<wire::EdgesEvent>(bytes).value();
-    staged_[node.graph].add(node, bytes);
   } else if (const auto wait = wire::take<wire::WaitEvent>(bytes);
              wait && event.kind == kWait && waits_.size() < kMaxOpenWaits) {
     // A free waits for all streams, unless the memory is from a stream-ordered pool.
@@ -363,7 +363,7 @@ void OrderRecorder::on_node(const GraphNode& node, const Launch* launch) {
     // XLA's nodes have their origin only in a replay.
     const Launch& captured = launch->origin.hlo ? *launch : node.launch;
     read_code(captured);
-    known->second = uses_of(captured, place.branch);
+    known->second = uses_of(captured, place.branch, trace_.buffers);
   } else if (is_new) {
     known->second = uses_of(node.transfer);
   }

@@ -19,8 +19,11 @@ class OrderRecorder {
   // One that has returned, outside a graph.
   void on_launch(const Launch& launch);
   void on_transfer(const BoundTransfer& transfer, const wire::Call& call);
-  // kWait, kWaitEnd, kOrder and kEdges.
+  // kWait, kWaitEnd and kOrder.
   void on_event(const wire::Event& event);
+  void on_edges(const wire::EdgesEvent& node, std::span<const std::uint64_t> dependencies) {
+    staged_[node.graph].add(node, dependencies);
+  }
   // Has the buffers apply the event.
   void change_memory(const wire::MemoryEvent& event);
   void on_graph(const wire::GraphEvent& event);

@@ -11,13 +11,14 @@ using check::Footprint;
 using record::Use;
 
 BoundUse use_in(const Buffer& buffer, Footprint footprint, std::string_view access, std::string_view extent,
-                std::string name = {}) {
+                std::string name = {}, bool is_pytorchs = false) {
   return {{{record::Address(footprint.address)},
            footprint.size,
            std::move(footprint.repeats),
            access,
            extent,
-           std::move(name)},
+           std::move(name),
+           is_pytorchs},
           buffer};
 }
 
@@ -74,10 +75,18 @@ bool is_first_lane(std::optional<std::uint64_t>& first, std::uint64_t lane) {
   return first == lane;
 }
 
+// Any pointer may then be the flag. One that is tested only once orders work as well as a spin does.
+bool reads_unplaced_flag(const KernelUses& code, const SampledLaunch* touches) {
+  if (touches == nullptr || !code.sampler) return code.sass.may_poll;
+  return code.sampler->program().reads_flag && !touches->polls_elsewhere &&
+         std::ranges::none_of(touches->by_pointer, &Touches::is_polled);
+}
+
 class LaunchUses {
  public:
-  LaunchUses(const Launch& launch, std::uint64_t lane)
+  LaunchUses(const Launch& launch, std::uint64_t lane, const BufferMap& buffers)
       : launch_(launch),
+        buffers_(buffers),
         scope_(launch.origin.tensors.get()),
         call_(scope_ != nullptr ? scope_->call.get() : nullptr) {
     if (call_ != nullptr) uses_.continues_op = call_->first_lane.has_value();
@@ -110,11 +119,10 @@ class LaunchUses {
           has_shape ? Footprint::of(tensor.address(), operand.type->size(), tensor.shape, tensor.strides)
                     : Footprint{tensor.address(), 1};
       if (footprint.size == 0) continue;
-      // A name that ends with its shape is a tensor's of PyTorch.
       const std::string name = tensor_text(tensor.name, tensor.dtype, has_shape ? &tensor.shape : nullptr);
       uses_.known.push_back(use_in(*operand.buffer, std::move(footprint),
                                    is_result ? Use::kWrite : Use::kRead, is_whole_ ? Use::kAll : Use::kMaybe,
-                                   call_ == nullptr && has_shape ? name + " matrix" : name));
+                                   name, call_ != nullptr));
     }
   }
 
@@ -131,11 +139,16 @@ class LaunchUses {
     return found;
   }
 
-  std::string_view weight_at(std::uint64_t pointer) const {
-    if (scope_ == nullptr) return "";
+  const TensorScope::Recalled* recalled_at(std::uint64_t pointer) const {
+    if (scope_ == nullptr) return nullptr;
     const auto found =
         std::ranges::lower_bound(scope_->recalled, pointer, {}, &TensorScope::Recalled::address);
-    return found != scope_->recalled.end() && found->address == pointer ? std::string_view(found->name) : "";
+    return found != scope_->recalled.end() && found->address == pointer ? &*found : nullptr;
+  }
+
+  std::string_view weight_at(std::uint64_t pointer) const {
+    const TensorScope::Recalled* recalled = recalled_at(pointer);
+    return recalled != nullptr ? std::string_view(recalled->name) : "";
   }
 
   void add_by_operator(const Binding& binding) {
@@ -160,7 +173,7 @@ class LaunchUses {
                  !is_whole_ ? Use::kMaybe
                  : is_part  ? Use::kSome
                             : Use::kAll,
-                 tensor_text(weight_at(pointer), seen->tensor.dtype, &seen->tensor.shape.value())));
+                 tensor_text(weight_at(pointer), seen->tensor.dtype, &seen->tensor.shape.value()), true));
     }
   }
 
@@ -172,6 +185,7 @@ class LaunchUses {
     Footprint reach;
     std::string name;
     std::string_view access;
+    bool is_pytorchs = false;
   };
 
   Given describe(const Binding& binding, const decode::Field& field, const PointerTensor& known) const {
@@ -186,6 +200,7 @@ class LaunchUses {
     if (scope_ == nullptr) return given;
     std::vector<const SeenTensor*> tensors = tensors_at(scope_->passed, pointer, binding.buffer);
     if (tensors.empty() && call_ != nullptr) tensors = tensors_at(call_->tensors, pointer, binding.buffer);
+    given.is_pytorchs = !tensors.empty() || (recalled_at(pointer) != nullptr && recalled_at(pointer)->tensor);
     // A kernel may get a view, and strides that lead beyond it. That could only hide a race.
     if (tensors.size() == 1) given.reach = footprint_of(*tensors[0]);
     if (given.access.empty() && tensors.size() == 1 && tensors[0]->access == record::Argument::kWrite)
@@ -204,16 +219,17 @@ class LaunchUses {
         code != nullptr && code->sampler
             ? &code->sampler->touches(launch_.event.shape, without_padding(), offsets)
             : nullptr;
-    const bool polls_in_sass = code != nullptr && touches == nullptr && code->sass.may_poll;
+    const bool has_unplaced_flag = code != nullptr && reads_unplaced_flag(*code, touches);
     bool has_host_pointer = false;
-    uses_.polls = touches != nullptr ? touches->polls_elsewhere : polls_in_sass && launch_.bindings.empty();
+    uses_.polls =
+        has_unplaced_flag ? launch_.bindings.empty() : touches != nullptr && touches->polls_elsewhere;
     launch_.for_each_binding([&](std::size_t index, const decode::Field& field) {
       const Given given = describe(launch_.bindings[index], field, tensors[index]);
       const Buffer& buffer = given.binding.buffer;
       const Touches* sampled =
           touches != nullptr && !touches->by_pointer[index].escapes ? &touches->by_pointer[index] : nullptr;
       if (buffer.is_freed && !field.is_pointer()) return add_freed_word(given, sampled);
-      const bool is_flag = touches != nullptr ? touches->by_pointer[index].is_polled : polls_in_sass;
+      const bool is_flag = has_unplaced_flag || (touches != nullptr && touches->by_pointer[index].is_polled);
       has_host_pointer |= buffer.is_host();
       // What the host has seen before it sets a flag, kspy has seen too.
       uses_.polls |= is_flag && !buffer.is_host();
@@ -233,8 +249,11 @@ class LaunchUses {
     return bytes;
   }
 
-  void add(const Given& given, Footprint footprint, std::string_view access, std::string_view extent) {
-    uses_.known.push_back(use_in(given.binding.buffer, std::move(footprint), access, extent, given.name));
+  void add(const Given& given, Footprint footprint, std::string_view access, std::string_view extent,
+           std::string_view doubt = {}) {
+    uses_.known.push_back(
+        use_in(given.binding.buffer, std::move(footprint), access, extent, given.name, given.is_pytorchs));
+    uses_.known.back().doubt = doubt;
   }
 
   void add_touches(const Given& given, const std::vector<Touch>& touches) {
@@ -346,19 +365,66 @@ class LaunchUses {
     return has_begin;
   }
 
+  bool may_go_backwards() const {
+    bool has_negative = false;
+    launch_.for_each_leaf([&](const decode::Field& field) {
+      has_negative |= field.is_integer() && launch_.params[field.offset + field.size - 1] == std::byte{0xFF};
+    });
+    return has_negative || (launch_.kernel->uses && launch_.kernel->uses->sass.may_go_backwards);
+  }
+
+  // The pointer is where one buffer ends and the next begins, and nothing says that the next is meant.
+  bool may_be_lone_end(const Given& given) const {
+    const Buffer* before = buffers_.find(given.pointer - 1);
+    if (before == nullptr || before->is_freed || before->range().end() != given.pointer ||
+        !may_go_backwards() || std::ranges::any_of(launch_.bindings, [&](const Binding& each) {
+          return each.buffer.id == before->id;
+        }))
+      return false;
+    const std::optional<decode::NumericType> element = given.field.pointee.element_in(launch_.arguments());
+    const auto is_counted = [&](const Buffer& buffer) {
+      return element &&
+             has_count(numbers_up_to(buffer.size / element->size()), buffer.size / element->size());
+    };
+    return is_counted(*before) || !is_counted(given.binding.buffer);
+  }
+
+  // With this launch's other arguments.
+  bool may_load(const Binding& binding) const {
+    const KernelUses* code = launch_.kernel->uses.get();
+    return code == nullptr || !code->sass_reads ||
+           code->sass_reads->uses(launch_.params).at(binding.offset) != binary::Use::kNone;
+  }
+
+  // Such as `has_bias = false` or `beta = 0`, in a kernel that has other memory to work on.
+  bool may_have_switch() const {
+    bool has_zero = false;
+    launch_.for_each_leaf([&](const decode::Field& field) {
+      has_zero |= !field.is_pointer() && field.size <= sizeof(std::uint64_t) &&
+                  decode::load_unsigned(&launch_.params[field.offset], field.size) == 0;
+    });
+    return has_zero && launch_.bindings.size() > 1;
+  }
+
   void add_by_signature(const Given& given) {
+    const bool is_freed = given.binding.buffer.is_freed;
+    if (is_freed && !may_load(given.binding)) return;
     if (given.field.size != decode::kAddressSize || is_just_behind_another(given) || may_be_end(given))
       return add(given, {given.pointer, 1}, given.access, Use::kMaybe);
-    // Whether it follows the pointer is not known.
-    if (given.binding.buffer.is_freed) return add(given, given.reach, {}, Use::kSome);
+    const std::string_view doubt = may_be_lone_end(given)          ? Use::kEnd
+                                   : is_freed && may_have_switch() ? Use::kSwitch
+                                                                   : "";
+    if (is_freed) return add(given, given.reach, {}, Use::kSome, doubt);
     const std::string_view access =
         given.access.empty() && is_only_output(given.field) ? Use::kWrite : given.access;
-    if (!starts_at_pointer(given)) return add(given, given.reach, access, Use::kSome);
-    add(given, {given.pointer, 1}, access, Use::kAll);
+    if (!starts_at_pointer(given)) return add(given, given.reach, access, Use::kSome, doubt);
+    add(given, {given.pointer, 1}, access, Use::kAll, doubt);
+    uses_.known.back().inferred = true;
     add(given, given.reach, access, Use::kMaybe);
   }
 
   const Launch& launch_;
+  const BufferMap& buffers_;
   const TensorScope* scope_;
   OperatorCall* call_;
   bool is_whole_ = true;
@@ -401,7 +467,9 @@ std::optional<std::vector<Binding>> better_bindings_of(const Launch& launch, con
   return has_changed ? std::optional(std::move(all)) : std::nullopt;
 }
 
-Uses uses_of(const Launch& launch, std::uint64_t lane) { return LaunchUses(launch, lane).find(); }
+Uses uses_of(const Launch& launch, std::uint64_t lane, const BufferMap& buffers) {
+  return LaunchUses(launch, lane, buffers).find();
+}
 
 Uses uses_of(const BoundTransfer& transfer) {
   Uses uses;
@@ -425,7 +493,7 @@ std::string name_of(const SeenTensor& seen) {
 std::optional<BoundUse> pinned_use_of(const SeenTensor& tensor, const BufferMap& buffers) {
   const Buffer* buffer = buffers.find(tensor.range.address);
   if (buffer == nullptr || !buffer->is_host() || buffer->is_freed) return std::nullopt;
-  return use_in(*buffer, footprint_of(tensor), use_access(tensor.access), Use::kAll, name_of(tensor));
+  return use_in(*buffer, footprint_of(tensor), use_access(tensor.access), Use::kAll, name_of(tensor), true);
 }
 
 BoundUse write_of(const Buffer& buffer) {

@@ -1,6 +1,7 @@
 // The memory that a launch or a copy uses, and how sure that is.
 #pragma once
 
+#include "binary/reads/param_reads.h"
 #include "binary/reads/sass_instruction.h"
 #include "collect/launch.h"
 #include "collect/order/thread_sampler.h"
@@ -12,6 +13,7 @@ namespace kspy::collect {
 struct KernelUses {
   std::optional<ThreadSampler> sampler;  // If it has PTX.
   binary::sass::Habits sass;
+  std::optional<binary::ParamReads> sass_reads;  // If it has no PTX.
 };
 
 struct BoundUse : record::Use {
@@ -33,7 +35,7 @@ std::optional<std::vector<Binding>> better_bindings_of(const Launch& launch, con
 
 // `lane` is its stream, or its branch of a graph. Call this once for each launch, in order, when its operator
 // has returned.
-Uses uses_of(const Launch& launch, std::uint64_t lane);
+Uses uses_of(const Launch& launch, std::uint64_t lane, const BufferMap& buffers);
 Uses uses_of(const BoundTransfer& transfer);
 // By an operator that runs on the host. Nothing unless the tensor is in pinned memory.
 std::optional<BoundUse> pinned_use_of(const SeenTensor& tensor, const BufferMap& buffers);

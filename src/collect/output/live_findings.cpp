@@ -48,8 +48,7 @@ std::vector<std::shared_ptr<const record::Record>> LiveFindings::take_due(const 
     };
     const std::int64_t time_us = finding.time_us.value_or(now_us);
     // Advice on an idle GPU comes only at the end, where the closing lines have it.
-    if (told.said_as != finding.severity && finding.lost_ns == 0 && finding.kind != "host_sync" &&
-        is_due(kSayAfterUs)) {
+    if (told.said_as != finding.severity && !check::is_about_idle_gpu(finding) && is_due(kSayAfterUs)) {
       told.said_as = finding.severity;
       say_finding(author.sign(record::Finding(finding), time_us));
     }

@@ -262,10 +262,12 @@ class Matcher {
       if (a.partner == kNone) add_lone(a_, in_a, &Pair::a);
       if (a.partner == kNone) continue;
       // In a loop, a launch may write what a launch that was filtered out had written.
-      if (are_idle(in_a, a.partner) && (!is_filtered() || judged(in_a, a.partner).outcome != Outcome::kStale))
-        continue;
+      const bool is_idle = are_idle(in_a, a.partner);
+      if (is_idle && !is_filtered()) continue;
+      const Pair& as_judged = judged(in_a, a.partner);
+      if (is_idle && as_judged.outcome != Outcome::kStale) continue;
       const Ledger::Entry& b = b_.entries[a.partner];
-      Pair& pair = pairs.emplace_back(judged(in_a, a.partner));
+      Pair& pair = pairs.emplace_back(as_judged);
       // The same operator on other operands, as on a partial sum or on flipped rows.
       const bool has_other_operands =
           a.has_foreign_input || b.has_foreign_input || pair.a->form != pair.b->form;
