@@ -1,4 +1,7 @@
-"""The manual's commands on the mock driver, with small programs in the place of its PyTorch ones."""
+"""The manual's commands on the mock driver, with small programs in the place of its PyTorch ones.
+
+So they print other text than the pages show. test_shown_output.py compares that.
+"""
 
 import re
 import runpy
@@ -64,7 +67,7 @@ def tutorial(page):
     page.run("--by caller", r"^ +5 +[\d.]+us .* train\.py:\d+$", as_shown=False)
     page.run("print log", DIVIDE + r".* in step 4 at train\.py", as_shown=False)
     page.run("--check-finite")
-    page.run("kspy check", "error: nan", "^Not checked: ", as_shown=False, status=1)
+    page.run("kspy check", "error: nan", "^Not checked: ", status=1)
     page.run("--kill", fill={"softmax": "divide"}, status=None)
     page.query("one.jsonl", "length", "1")
     page.run("--last")
@@ -76,7 +79,7 @@ def crash(page):
     page.run("--locate")
     blamed = r"^  launch 1, step, .*\n +step<<<1, 1>>>\(buf\d+, 2\)  // at train\.py:6$"
     returned = r"^  returned the error\n +cuCtxSynchronize\n.*train\.py:7$"
-    page.run("kspy check", "^error: fault: .*ILLEGAL_ADDRESS", blamed, returned, as_shown=False, status=1)
+    page.run("kspy check", "^error: fault: .*ILLEGAL_ADDRESS", blamed, returned, status=1)
     page.write("train.py", "import os\nfrom steps import *\nsteps(1, 2, 3)\nos.kill(os.getpid(), 9)")
     page.run("--last", status=-9)
     page.run("print", r"step<<<1, 1>>>\(.*, 3\)  // at train\.py:3$")
@@ -87,10 +90,15 @@ def hang(page):
     start = page.take("--locate")[0].replace("./app", "python app")
     where, dump = page.take("where")[0], page.take("dump")[0]
     stands_still = f"until {where} | grep -E 'in launch 1 for [1-9][0-9.]*s,'; do sleep 0.1; done"
-    session = f"{start} & {stands_still}; {where}; {dump}; kill PID; wait"
+    session = f"{start} & {stands_still}; {where}; {dump}; kspy check hang.jsonl; kill PID; wait"
     running = r"is in launch 1 for .*, with 1 behind it: step<<<1, 1>>>\(buf\d+, 2\)  // at app:6$"
-    page.shell(session.replace("PID", "$!"), running, "waits in cuCtxSynchronize at app:7")
-    page.run("check hang", "error: hang", "launch 1, step", as_shown=False, status=1)
+    page.shell(
+        session.replace("PID", "$!"),
+        running,
+        "waits in cuCtxSynchronize at app:7",
+        "^error: hang: .*last dumped$",
+    )
+    page.run("check hang", "error: hang", "launch 1, step", status=1)
     page.shell("mkdir logs && mv hang.jsonl logs")
     page.run("check logs", "error: hang", status=1)
 
@@ -100,7 +108,7 @@ def nan(page):
     page.run("--check-finite")
     made = "^error: nan: divide made 2 NaNs from inputs with none$"
     details = [r"// at train\.py:7$", "input buf1 .*: from 0 to 1$", "spread to 1 more launch"]
-    page.run("kspy check", made, *details, as_shown=False, status=1)
+    page.run("kspy check", made, *details, status=1)
     page.run(".clean_inputs", '"wrote_nonfinite": 2')
 
 

@@ -74,13 +74,13 @@ def tutorial(page):
 def crash(page):
     provide(page, "train.py", "docs/use_after_free.py")
     page.run("--locate", r"^kspy: .*fault in launch.*fill<float>.*train.py:13", status=1)
-    page.run("kspy check fault", "illegal memory access", "had been freed", as_shown=False, status=1)
+    page.run("kspy check fault", "illegal memory access", "had been freed", status=1)
 
 
 def nan(page):
     page.write("train.py", "import torch\nprint((torch.arange(1024.0).cuda() - 3).sqrt().exp().sum())")
     page.run("--check-finite", r"^kspy: .*sqrt.*NaN")
-    page.run("kspy check", "sqrt.* made 3 NaNs", as_shown=False, status=1)
+    page.run("kspy check", "sqrt.* made 3 NaNs", status=1)
     page.run(".clean_inputs", '"label": "sqrt', '"wrote_nonfinite": 3\\b')
 
 
@@ -103,9 +103,7 @@ def slow_step(page):
     page.shell("grep -ac aten::addmm run.pftrace")
     provide(page, "train.py", "docs/idle.py")
     page.run("--check")
-    page.run(
-        "kspy check",
-    )
+    page.run("kspy check")
 
 
 def diff(page):
