@@ -61,8 +61,8 @@ class RingWriter {
     memory_.word(slot.position).store(slot.word.with(state).bits(), std::memory_order_release);
   }
 
-  // The collector read the ring's lines last, so a slot would wait for them. Fetching them early
-  // hides that wait behind other work.
+  // No cache has the ring's next lines, so a slot would wait for them. Fetching them early hides that wait
+  // behind other work.
   void prefetch_after(const Slot& slot, std::size_t size = 0) const {
     prefetch(slot.position + slot.word.bytes(), size);
   }
@@ -142,13 +142,19 @@ class RingWriter {
     room += piece.size();
   }
 
+  // A processor has room for only a dozen misses, and stalls on more. So small events fetch a few lines each
+  // further ahead, for the large ones.
   void prefetch(std::uint64_t position, std::uint64_t size) const {
-    constexpr std::uint64_t kNearBytes = 3 * kCellBytes;
+    constexpr std::uint64_t kNearBytes = 3 * kCellBytes, kStepBytes = 9 * kCellBytes, kAheadBytes = 6 << 10;
+    static constinit thread_local std::uint64_t fetched_until = 0;
     const std::byte* start = memory_.at(position);
     for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
       prefetch_to_write(start + offset);
-    for (std::uint64_t offset = kNearBytes; offset < size; offset += kCellBytes)
-      prefetch_nearer(start + offset);
+    std::uint64_t offset = fetched_until - position;
+    if (offset > kMaxEventBytes) offset = kNearBytes;
+    const std::uint64_t end = std::max(size, std::min(offset + kStepBytes, kAheadBytes));
+    for (; offset < end; offset += kCellBytes) prefetch_nearer(start + offset);
+    fetched_until = position + offset;
   }
 
   [[gnu::cold]] bool wait_for_room(std::uint64_t end);

@@ -75,8 +75,8 @@ inline void supersede(wire::RingWriter& ring, const wire::Slot& slot) {
 
 // Takes a copy of the call, so that a plain launch need not put its arguments in memory.
 template <typename Call>
-[[gnu::noinline, gnu::cold]] CUresult call_out_of_line(wire::RingWriter& ring, const wire::Slot& slot,
-                                                       CUstream stream, Watched watched, Call real) {
+[[gnu::noinline]] CUresult call_out_of_line(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
+                                            Watched watched, Call real) {
   return call_with_options(ring, slot, stream, watched, real);
 }
 

@@ -180,7 +180,8 @@ inline CUresult record_transfers(const Real& real, CUstream stream, std::size_t 
                                                   DescribeTransfer describe) {
   const CUresult result = wait_in(real, Awaited::kTransfer, number_of(stream),
                                   [&] { return record_transfers(real, stream, count, describe); });
-  note_other_work();
+  // cuBLAS only clears the workspace of its next kernel, so that counts as the kernel's beginning.
+  if (!this_thread.in_gemm) note_other_work();
   return result;
 }
 

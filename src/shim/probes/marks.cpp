@@ -56,8 +56,8 @@ CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstr
   const CUresult result = real();
 
   // The GPU wrote the next launch's mark last, so no cache has it.
-  for (const std::uint64_t cells : {8, 16})
-    wire::prefetch_to_write(&ring.pinned()->mark_at(position + cells * wire::kCellBytes));
+  for (const std::uint64_t cells : {0, 8, 16})
+    wire::prefetch_to_write(&ring.pinned()->mark_at(ring.head() + cells * wire::kCellBytes));
   // Also after a refusal, since the mark before it is on its way.
   const CUresult status = write(probes->address_of(&mark), wire::mark_of(position, Progress::kEnded));
   if (status != CUDA_SUCCESS && !wire::is_fault(status)) [[unlikely]] {
