@@ -216,7 +216,9 @@ void RingReader::sleep(std::int64_t timeout_ns) const {
 }
 
 bool RingReader::spin(std::int64_t timeout_ns) const {
-  for (const std::int64_t start = now_ns(); memory_.control().doorbell.load() == doorbell_; sched_yield()) {
+  const std::uint64_t seen = head();
+  const auto is_quiet = [&] { return memory_.control().doorbell.load() == doorbell_ && head() == seen; };
+  for (const std::int64_t start = now_ns(); is_quiet(); sched_yield()) {
     if (now_ns() - start > timeout_ns) return false;
   }
   return true;

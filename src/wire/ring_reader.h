@@ -73,7 +73,7 @@ class RingReader {
 
   // Returns early if a writer has needed the collector since the last poll began.
   void sleep(std::int64_t timeout_ns) const;
-  // The same, but the thread stays awake. False if the time has run out.
+  // The same, but the thread stays awake, and also returns for any new event. False if the time has run out.
   bool spin(std::int64_t timeout_ns) const;
 
   // Ends the tracing of this process, and releases every thread that waits.
