@@ -73,6 +73,8 @@ constexpr std::string_view kNestedTensorVtable = "_ZTVN2at6native16NestedTensorI
 // Without these, both options only cost more.
 constexpr std::string_view kGetStepCallbacks = "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE";
 constexpr std::string_view kIsGradEnabled = "_ZN3c108GradMode10is_enabledEv";
+constexpr std::string_view kGlobalContext = "_ZN2at13globalContextEv";
+constexpr std::string_view kIsDeterministic = "_ZNK2at7Context23deterministicAlgorithmsEv";
 constexpr std::string_view kGetLocalObservers = "_ZN2at24get_record_function_tls_Ev";
 constexpr std::string_view kSetLocalObservers = "_ZN2at24set_record_function_tls_ERKNS_17RecordFunctionTLSE";
 constexpr std::string_view kMakeRecordFunction = "_ZN2at14RecordFunctionC1ENS_11RecordScopeE";

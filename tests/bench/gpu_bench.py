@@ -133,7 +133,7 @@ class Bench:
 
     def gpt2(self, *options: str) -> None:
         steps: Command = [sys.executable, HERE / "gpt2_steps.py", self.switch, str(25 * self.rounds)]
-        lines = output_of([*self.kspy, *options, "env", self.switch_offsets(), *steps]).splitlines()
+        lines = output_of([*self.kspy, *options, "env", self.switch_offsets(), *steps, *options]).splitlines()
         pairs = [[float(word) for word in line.split()] for line in lines]
         report("GPT-2 step, within one process", "ms with tracing off", "% added by kspy")
         added = [100 * (on / off - 1) for on, off in pairs]
@@ -141,6 +141,9 @@ class Bench:
 
     def locate(self) -> None:
         self.gpt2("--locate")
+
+    def ops(self) -> None:
+        self.gpt2("--ops")
 
     def stack(self) -> None:
         self.gpt2("--stack")
@@ -158,7 +161,7 @@ class Bench:
             report(name, f"{expected:,.0f}", f"{total:,.0f}", f"{100 * (total / expected - 1):+.1f}")
 
     def steps(self, model: str, ways: list[str], copies: int) -> None:
-        """PyTorch's observer and CUPTI cannot be switched off, so processes that stay alive take turns."""
+        """CUPTI and the checks cannot be switched off, so processes that stay alive take turns."""
         with self.servers(
             ["untraced", *ways] * copies, [sys.executable, HERE / "steps.py", model]
         ) as servers:
@@ -204,6 +207,7 @@ def main() -> None:
         "storms",
         "switched_storms",
         "gpt2",
+        "ops",
         "stack",
         "locate",
         "times",

@@ -70,6 +70,21 @@ def test_a_kernel_that_is_replaced_from_the_start_loses_nothing(pytorch):
     assert [launch["op_args"][0]["tensor"]["shape"] for launch in launches] == [[2, 3]] * 20
 
 
+def test_an_allocation_is_observed_once_it_fills_its_memory(pytorch):
+    source = """
+        def fill(tensor, value):
+            launch_on(x)
+            return tensor
+        with torch.library._scoped_library("aten", "IMPL") as kernels:
+            kernels.impl("fill_.Scalar", fill, "CPU")
+            for is_deterministic in [False] * 20 + [True]:
+                torch.use_deterministic_algorithms(is_deterministic)
+                torch.empty_like(x)
+        """
+    (launch,) = traced(pytorch, source, "ops").launches[1:]
+    assert [*launch["op_parents"], launch["op"]] == ["aten::empty_like", "aten::empty_strided", "aten::fill_"]
+
+
 def test_later_steps_have_the_records_of_the_first(pytorch):
     source = """
         from torch.utils.checkpoint import checkpoint

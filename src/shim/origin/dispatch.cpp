@@ -9,7 +9,14 @@ namespace kspy::shim {
 namespace {
 
 // What the records need of an operator.
-enum class Need : std::uint8_t { kNothing, kName, kNameAndOutputs, kNameAndInputs, kEverything };
+enum class Need : std::uint8_t {
+  kNothing,
+  kNameIfDeterministic,
+  kName,
+  kNameAndOutputs,
+  kNameAndInputs,
+  kEverything
+};
 
 // clang-format off
 // These lists have the names of at::_ops, which end with the overload.
@@ -27,6 +34,9 @@ constexpr auto kForwarders = std::to_array<std::string_view>({
 constexpr auto kShapers = std::to_array<std::string_view>({
     "empty_memory_format", "empty_strided", "flatten_using_ints", "linear", "matmul", "reshape",
     "resize_", "scaled_dot_product_attention"});
+// Of those two lists, these lead to no launch at all, unless deterministic algorithms have them fill memory.
+constexpr auto kAllocators = std::to_array<std::string_view>({
+    "empty_like", "empty_memory_format", "empty_strided", "new_empty", "new_empty_strided"});
 // They return their first input, and never resize it.
 constexpr auto kInPlace = std::to_array<std::string_view>({
     "add__Tensor", "copy_", "div__Tensor", "fill__Scalar", "mul__Tensor"});
@@ -37,6 +47,7 @@ Need need_of(std::string_view symbol) {
   const std::string_view name = aten_name_in(symbol);
   const auto is_in = [&](const auto& names) { return std::ranges::count(names, name) > 0; };
   if (is_in(kViews)) return Need::kNothing;
+  if (is_in(kAllocators) && !torch.has_values) return Need::kNameIfDeterministic;
   if (is_in(kForwarders)) return Need::kName;
   if (is_in(kShapers)) return Need::kNameAndOutputs;
   return is_in(kInPlace) ? Need::kNameAndInputs : Need::kEverything;
@@ -51,6 +62,8 @@ struct OperatorCode {
 struct Dispatch {
   StepCallbacks* (*get_callbacks)(StepCallbacks* answer, std::uint8_t scope);
   bool (*is_grad_enabled)();
+  const void* (*global_context)();
+  bool (*is_deterministic)(const void* context);
   OnStart* on_start;
   const std::vector<OperatorCode>* operators;
 } dispatch;
@@ -100,6 +113,8 @@ void spare_values(StepCallbacks& answer, DispatchSite& site) {
   }
   answer.needs_inputs = 0;
   if (site.need == Need::kName) answer.needs_outputs = 0;
+  if (site.need == Need::kNameIfDeterministic && !dispatch.is_deterministic(dispatch.global_context()))
+    answer.has_value = 0;
 }
 
 StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
@@ -136,10 +151,12 @@ bool has_known_callbacks() {
 void observe_all_but_views() { has_replaced_kernels = true; }
 
 void observe_less(const LoadedObject& library, OnStart* on_start) {
-  using binary::torch_symbol::kGetStepCallbacks;
+  using namespace binary::torch_symbol;
   dispatch = {first_definition<StepCallbacks*(StepCallbacks*, std::uint8_t)>(kGetStepCallbacks),
-              first_definition<bool()>(binary::torch_symbol::kIsGradEnabled), on_start};
-  if (dispatch.get_callbacks == nullptr || dispatch.is_grad_enabled == nullptr || !has_known_callbacks())
+              first_definition<bool()>(kIsGradEnabled), first_definition<const void*()>(kGlobalContext),
+              first_definition<bool(const void*)>(kIsDeterministic), on_start};
+  if (dispatch.get_callbacks == nullptr || dispatch.is_grad_enabled == nullptr ||
+      dispatch.global_context == nullptr || dispatch.is_deterministic == nullptr || !has_known_callbacks())
     return;
 
   // The library calls its own operators through imports too.
