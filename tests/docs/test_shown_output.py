@@ -14,8 +14,9 @@ from harness import TESTS
 LOGS = TESTS / "data/manual"
 # In the order of each page's reports.
 REPORTS = {
+    "../README.md": ["refused"],
     "tutorial.md": ["bug"],
-    "crash.md": ["lookup", "graph_freed"],
+    "crash.md": ["lookup", "graph_freed", "refused"],
     "hang.md": ["hang"],
     "nan.md": ["scores"],
     "race.md": ["race", "stray"],
@@ -39,7 +40,7 @@ def assert_shown(shown, text):
 @pytest.mark.parametrize("page", REPORTS)
 def test_a_pages_reports(tracer, page):
     reports = re.findall(r"^((?:error|advice): .*?)^```", (DOCS / page).read_text(), re.M | re.S)
-    for shown, log in zip(reports, REPORTS[page], strict=False):
+    for shown, log in zip(reports, REPORTS[page], strict=True):
         assert_shown(shown.splitlines(), tracer.kspy("check", LOGS / f"{log}.jsonl.zst", status=None).stdout)
 
 
