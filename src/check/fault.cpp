@@ -19,6 +19,9 @@ struct PointerNotes {
   std::vector<std::string> addresses, alignments;
   std::vector<std::string> buffers;  // The live ones, with their sizes.
   bool is_running = true;            // Of any other candidate, only a freed pointer is worth a line.
+  std::set<std::uint64_t> seen;
+  bool has_freed = false, has_unknown = false;
+  std::uint32_t shared_bytes = 0;  // If the program chose them, and not cuBLAS.
 
   void add(const std::vector<record::Argument>& arguments, const std::string& outer = "") {
     for (std::size_t index = 0; index < arguments.size(); ++index) {
@@ -29,25 +32,57 @@ struct PointerNotes {
     }
   }
 
+  // A library's kernel takes them in a struct or a descriptor, where a freed one cannot be told.
+  void add(const record::Gemm& gemm) {
+    using record::Gemm;
+    for (const auto& [name, operand] : {std::pair{"a", &Gemm::a},
+                                        {"b", &Gemm::b},
+                                        {"c", &Gemm::c},
+                                        {"bias", &Gemm::bias},
+                                        {"result", &Gemm::result}}) {
+      const std::optional<record::Operand>& given = gemm.*operand;
+      if (given && given->buffer)
+        add_buffer(*given->buffer, fmt::format("the GEMM's `{}`{}", name,
+                                               given->name.empty() ? "" : ", " + given->name + ","));
+    }
+  }
+
+  void add_buffer(const record::Buffer& buffer, const std::string& name) {
+    if (!seen.insert(buffer.id).second) return;
+    has_freed |= buffer.freed;
+    if (buffer.freed) {
+      addresses.push_back(fmt::format("{} points into buf{}, which had been freed", name, buffer.id));
+    } else {
+      buffers.push_back(fmt::format("buf{} of {} bytes", buffer.id, with_commas(buffer.size)));
+    }
+  }
+
+  std::string remedy() const {
+    if (has_freed) return "Keep that memory for as long as the launch, or its graph, may run";
+    return fmt::format(
+        "{} its indices, sizes and strides against its buffers{}. compute-sanitizer gives the thread and the "
+        "address",
+        has_unknown ? "If that is the host's memory, as from new or malloc, use cudaMalloc or "
+                      "cudaMallocManaged. Otherwise check"
+                    : "Check",
+        shared_bytes > 0
+            ? fmt::format(", and against its {} bytes of dynamic shared memory", with_commas(shared_bytes))
+            : "");
+  }
+
   void add_pointer(const record::Argument& argument, const std::string& name, bool is_parameter) {
     const auto* text = std::get_if<std::string_view>(&argument.value);
     if (text == nullptr || !text->starts_with("0x") || (argument.inferred && !argument.buffer)) return;
     std::uint64_t address = 0;
     std::from_chars(text->data() + 2, text->data() + text->size(), address, 16);
-    if (argument.buffer && argument.buffer->freed) {
-      addresses.push_back(
-          fmt::format("{} points into buf{}, which had been freed", name, argument.buffer->id));
-    } else if (!is_running) {
-      return;
-    } else if (address == 0) {
+    if (argument.buffer) add_buffer(*argument.buffer, name);
+    if (!is_running) return;
+    if (address == 0) {
       // Structs are full of pointers that are null on purpose, as are the two that Triton adds.
       if (is_parameter && !argument.name.ends_with("_scratch")) addresses.push_back(name + " is null");
     } else if (!argument.buffer) {
       addresses.push_back(fmt::format("{} is {}, which is in no buffer that kspy knows", name, *text));
-    } else {
-      std::string buffer =
-          fmt::format("buf{} of {} bytes", argument.buffer->id, with_commas(argument.buffer->size));
-      if (std::ranges::count(buffers, buffer) == 0) buffers.push_back(std::move(buffer));
+      has_unknown = true;
     }
     if (const std::uint64_t alignment = address & -address; address != 0 && alignment < 16)
       alignments.push_back(
@@ -66,6 +101,9 @@ class FaultCheck final : public Check {
     } else if (const auto* unended = record.as<record::Unended>()) {
       if (unended->occasion == record::Occasion::kFault && unended->state != record::Unended::kQueued)
         add_suspect(suspect_of(reporter(), *unended), *unended);
+    } else if (const auto* wait = record.as<record::Waiting>()) {
+      if (wait->occasion == record::Occasion::kFault && !wait->seq && !waiter_)
+        waiter_ = related_call(*wait, "was waiting for the GPU");
     } else if (const auto* fault = record.as<record::Fault>()) {
       take_fault(*fault);
     }
@@ -89,6 +127,7 @@ class FaultCheck final : public Check {
     }
     PointerNotes& notes = notes_[suspect.launch.seq.value_or(0)];
     notes.is_running = suspect.is_running;
+    launch.gemm ? notes.add(*launch.gemm) : void(notes.shared_bytes = launch.shared_bytes);
     if (const auto arguments = parser_.read(launch.args)) notes.add(*arguments);
     lacks_operator_ |= launch.name.starts_with("at::") && !launch.op;
     suspects_.push_back(std::move(suspect));
@@ -132,9 +171,10 @@ class FaultCheck final : public Check {
     std::optional<record::Related> call = std::exchange(first_failed_, {});
     const bool is_in_open_launch = !call && fault.api.find("Launch") != std::string::npos;
     if (!call && !fault.api.empty()) call = related_call(fault, std::string(kReturnedError));
+    std::optional<record::Related> waiter = std::exchange(waiter_, {});
     if (!suspects_.empty() || reported_ == nullptr || reported_ != kernel_error_named(fault.status)) {
       launching_thread_ = is_in_open_launch ? fault.tid : std::nullopt;
-      return report(fault.status, fault.marked, std::move(call));
+      return report(fault.status, fault.marked, std::move(call ? call : waiter));
     }
     if (!call) return;
     call->role = "failed afterwards";
@@ -159,7 +199,7 @@ class FaultCheck final : public Check {
     }
   }
 
-  std::string_view remedy_for(FaultCause cause, bool is_sure, bool is_marked) const {
+  std::string remedy_for(FaultCause cause, bool is_sure, bool is_marked) const {
     if (cause == FaultCause::kHardware) return "Look for an Xid in dmesg: the GPU itself may be at fault";
     if (is_only_a_copy(suspects_)) return "Keep that memory for as long as the copy, or its graph, may run";
     if (!is_sure && !is_marked) return "Run it again with --locate, which names the launch";
@@ -167,13 +207,15 @@ class FaultCheck final : public Check {
       return suspects_.empty() ? "Check the copies and the memsets before it, and the log's blind spots"
                                : "Add --sync, so that streams take turns, or run it under compute-sanitizer";
     }
+    if (cause == FaultCause::kAssert && suspects_[0].launch.label.starts_with("_assert_async"))
+      return "Earlier launches computed its condition. If that text speaks of a NaN, --check-finite finds "
+             "where it began";
     if (cause == FaultCause::kAssert)
       return "Check the values in its inputs, such as indices, against that text";
     if (cause == FaultCause::kAlignment)
       return "Check each pointer's offset against the widest type that the kernel moves";
     if (cause == FaultCause::kCode) return "Run it under compute-sanitizer, or stop in it with `kspy debug`";
-    return "Check its indices, sizes and strides against its buffers. compute-sanitizer gives the thread "
-           "and the address";
+    return notes_.begin()->second.remedy();
   }
 
   void report(const std::string& status, bool is_marked, std::optional<record::Related> call) {
@@ -206,6 +248,8 @@ class FaultCheck final : public Check {
   std::vector<Suspect> suspects_;
   std::map<std::uint64_t, PointerNotes> notes_;  // By `seq`.
   std::optional<record::Related> first_failed_;  // A launch's record comes before that of its fault.
+  std::optional<record::Related>
+      waiter_;  // Stands in for that call, if kspy's own thread saw the fault first.
   std::string status_;
   bool is_in_watched_graph_ = false;
   bool lacks_operator_ = false;  // A suspect is PyTorch's, and the run did not follow operators.

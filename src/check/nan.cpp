@@ -103,6 +103,8 @@ std::string nan_remedy(const Nonfinite& facts) {
   if (has_role(facts, Nonfinite::kMaskRole))
     return "If the mask is the cause, a whole row is masked, or its -inf is multiplied by 0";
   if (had_infinity(facts)) return "An infinity went in: kspy run --check-inf says where it began";
+  if (facts.call.find("Infinity") != std::string::npos)
+    return "One of its scalars is infinite, and 0 x inf is a NaN. For a mask, use masked_fill or torch.where";
   if (had_huge_input(facts)) return "An input is so large that its products overflow. Look for where it grew";
   return "Look in the inputs' ranges for a log or a root of a negative number, 0 / 0, or an overflow inside "
          "the kernel";

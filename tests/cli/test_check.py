@@ -129,6 +129,51 @@ def test_print_leaves_out_advice_if_it_chooses_launches(tracer, option):
     assert "// error: nan" in text and ("// advice" in text) == (not option)
 
 
+def fault_in(tracer, status="CUDA_ERROR_ILLEGAL_ADDRESS", **fields):
+    """As when kspy's own thread sees the fault before the program's wait returns."""
+    at_fault = {"occasion": "fault"}
+    fault = {"type": "fault", "status": status, "marked": True}
+    (only,) = found(tracer, checked([launch(), STUCK | at_fault | fields, WAITING | at_fault, fault]))
+    return only
+
+
+def test_a_fault_in_a_gemm_says_which_operand_was_freed(tracer):
+    def operand(number, **more):
+        return {
+            "value": "0x1000",
+            "buffer": {"id": number, "kind": "tensor", "offset": 0, "size": 4096} | more,
+        }
+
+    gemm = {"id": 1, "a": operand(1), "b": operand(2, freed=True) | {"name": "weight"}, "result": operand(3)}
+    told = fault_in(tracer, gemm=gemm)
+    assert told["details"] == [
+        "the GEMM's `b`, weight, points into buf2, which had been freed",
+        "it was given buf1 of 4,096 bytes, buf3 of 4,096 bytes",
+    ]
+    assert told["remedy"].startswith("Keep that memory")
+    assert [(each["role"], each["call"]) for each in told["related"]] == [
+        ("was waiting for the GPU", "cuCtxSynchronize")
+    ]
+
+
+def test_a_faults_cure_fits_its_launch(tracer):
+    assert "its 256 bytes of dynamic shared memory" in fault_in(tracer, shared_bytes=256)["remedy"]
+    assert "shared" not in fault_in(tracer, shared_bytes=0)["remedy"]
+    assert (
+        "--check-finite" in fault_in(tracer, "cudaErrorAssert", label="_assert_async_cuda_kernel")["remedy"]
+    )
+
+
+def test_a_nan_from_an_infinite_scalar_is_said_to_be(tracer):
+    (facts,) = (
+        each
+        for each in parse_lines(tracer.untraced(["zstd", "-dc", TESTS / "data/manual/bug.jsonl.zst"]).stdout)
+        if each["type"] == "nonfinite" and each.get("spread") == 2 and each.get("fate") == "host"
+    )
+    assert "0 x inf" not in found(tracer, [facts])[0]["remedy"]
+    assert "0 x inf" in found(tracer, [facts | {"call": "aten::mul(buf3, other=-Infinity)"}])[0]["remedy"]
+
+
 def test_a_log_may_be_piped_indented_compressed_or_cut(tracer):
     save(tracer.log, checked([launch(), REFUSED, launch()]))
     expected = tracer.kspy("check", tracer.log, status=1).stdout.split("\n\n")[0]

@@ -247,6 +247,8 @@ def test_what_is_odd_about_a_pointer_is_said(driver, pointer, error, note):
         """
     finding = the_finding(trace(driver, source), "fault")
     assert finding["seq"] == 1 and error in finding["message"] and note in finding["details"][0], finding
+    cures = {"freed": "Keep that memory", "c_void_p(0xDEAD000)": "If that is the host's memory"}
+    assert finding["remedy"].startswith(cures.get(pointer, "Check")), finding
 
 
 @pytest.mark.parametrize(
