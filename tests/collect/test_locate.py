@@ -519,7 +519,27 @@ def test_a_memset_of_freed_memory_is_a_candidate_until_it_has_ended(mock, is_fre
         assert ", 3)" in finding["call"]
 
 
-def test_so_is_one_in_a_graph(mock):
+@pytest.mark.parametrize(
+    ("between", "marks"),
+    [
+        ("memset(other)", 1),
+        ("memset(stream)", 2),
+        ("call('cuMemFreeAsync', allocate(64), stream), steps(1, on=other), memset(other)", 2),
+    ],
+)
+def test_a_memset_gets_a_mark_only_if_it_can_wait_or_fault(mock, between, marks):
+    source = f"""
+        memory = allocate(64)
+        def memset(on): call("cuMemsetD8Async", memory, 0, c_size_t(1), on)
+        steps(1, on=other), {between}
+        before = library.mock_written_values()
+        steps(2, on=other), sync()
+        print(library.mock_written_values() - before)
+        """
+    assert int(trace(mock, source).stdout.split()[-1]) == marks
+
+
+def test_a_graphs_memset_of_freed_memory_is_a_candidate(mock):
     source = """
         memory = allocate(64)
         fill = lambda: call("cuMemsetD32Async", memory, 0, c_size_t(1), stream)

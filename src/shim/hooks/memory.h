@@ -87,10 +87,12 @@ inline CUresult release(Real real, std::uint64_t address) {
 inline CUresult release_async(Real real, std::uint64_t address, CUstream stream) {
   stream = explicit_stream(stream, real.null_means);
   report_order(real.symbol, OrderCall::kFree, stream, address);
+  note_free_without_wait();
   return give_back(real, {address, 0, wire::MemoryChange::kFreed}, stream);
 }
 
 inline CUresult unmap(Real real, std::uint64_t address, std::size_t size) {
+  note_free_without_wait();
   return give_back(real, {address, size, wire::MemoryChange::kUnmapped});
 }
 

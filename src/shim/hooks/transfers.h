@@ -177,11 +177,10 @@ inline CUresult record_transfers(const Real& real, CUstream stream, std::size_t 
 }
 
 [[gnu::noinline]] inline CUresult trace_transfers(Real real, CUstream stream, std::size_t count,
-                                                  DescribeTransfer describe) {
+                                                  DescribeTransfer describe, bool is_memset = false) {
   const CUresult result = wait_in(real, Awaited::kTransfer, number_of(stream),
                                   [&] { return record_transfers(real, stream, count, describe); });
-  // cuBLAS only clears the workspace of its next kernel, so that counts as the kernel's beginning.
-  if (!this_thread.in_gemm) note_other_work();
+  is_memset ? note_memset(explicit_stream(stream, real.null_means)) : note_other_work();
   return result;
 }
 
@@ -203,7 +202,9 @@ template <typename Result, typename... Arguments, Result (*Describe)(Arguments..
 struct TransferHook<Describe, Stream...> {
   static CUresult call(Real real, Arguments... arguments, Stream... stream) {
     const auto describe = [&](std::size_t) { return Describe(arguments...); };
-    const CUresult result = trace_transfers(real, CUstream{stream...}, 1, describe);
+    // Libraries clear their counters with this one, before many of their kernels.
+    constexpr bool kIsMemset = std::is_same_v<decltype(Describe), decltype(&fill<std::uint8_t>)>;
+    const CUresult result = trace_transfers(real, CUstream{stream...}, 1, describe, kIsMemset);
     if (sizeof...(Stream) == 0 && result == CUDA_SUCCESS) report_if_managed(real, describe);
     return result;
   }

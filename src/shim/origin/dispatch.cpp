@@ -37,16 +37,18 @@ constexpr auto kShapers = std::to_array<std::string_view>({
 // Of those two lists, these lead to no launch at all, unless deterministic algorithms have them fill memory.
 constexpr auto kAllocators = std::to_array<std::string_view>({
     "empty_like", "empty_memory_format", "empty_strided", "new_empty", "new_empty_strided"});
+// They copy a number to the host, so only the record of a wait names them.
+constexpr auto kReaders = std::to_array<std::string_view>({"_local_scalar_dense", "item"});
 // They return their first input, and never resize it.
 constexpr auto kInPlace = std::to_array<std::string_view>({
     "add__Tensor", "copy_", "div__Tensor", "fill__Scalar", "mul__Tensor"});
 // clang-format on
 
 // For a mangled name, such as that of at::_ops::view::call.
-Need need_of(std::string_view symbol) {
+Need need_of(std::string_view symbol, bool names_waits) {
   const std::string_view name = aten_name_in(symbol);
   const auto is_in = [&](const auto& names) { return std::ranges::count(names, name) > 0; };
-  if (is_in(kViews)) return Need::kNothing;
+  if (is_in(kViews) || (is_in(kReaders) && !names_waits && !torch.has_values)) return Need::kNothing;
   if (is_in(kAllocators) && !torch.has_values) return Need::kNameIfDeterministic;
   if (is_in(kForwarders)) return Need::kName;
   if (is_in(kShapers)) return Need::kNameAndOutputs;
@@ -150,7 +152,7 @@ bool has_known_callbacks() {
 
 void observe_all_but_views() { has_replaced_kernels = true; }
 
-void observe_less(const LoadedObject& library, OnStart* on_start) {
+void observe_less(const LoadedObject& library, OnStart* on_start, bool names_waits) {
   using namespace binary::torch_symbol;
   dispatch = {first_definition<StepCallbacks*(StepCallbacks*, std::uint8_t)>(kGetStepCallbacks),
               first_definition<bool()>(kIsGradEnabled), first_definition<const void*()>(kGlobalContext),
@@ -160,13 +162,13 @@ void observe_less(const LoadedObject& library, OnStart* on_start) {
     return;
 
   // The library calls its own operators through imports too.
-  const std::vector<Import> imports = imports_of(library, [](std::string_view symbol) {
-    return symbol == kGetStepCallbacks || need_of(symbol) != Need::kEverything;
+  const std::vector<Import> imports = imports_of(library, [&](std::string_view symbol) {
+    return symbol == kGetStepCallbacks || need_of(symbol, names_waits) != Need::kEverything;
   });
   auto* operators = new std::vector<OperatorCode>();
   for (const Import& import : imports) {
     if (import.symbol != kGetStepCallbacks)
-      operators->push_back({library.bytes_of(import.symbol), need_of(import.symbol)});
+      operators->push_back({library.bytes_of(import.symbol), need_of(import.symbol, names_waits)});
   }
   dispatch.operators = operators;
   for (const Import& import : imports) {

@@ -39,7 +39,7 @@ struct StepCallbacks {
 
 // Call once, after adding the observer that begins with `on_start`. It does nothing if the library is not as
 // expected, and the observer then sees everything.
-void observe_less(const LoadedObject& library, OnStart* on_start);
+void observe_less(const LoadedObject& library, OnStart* on_start, bool names_waits);
 
 // Call when an operator that `should_not_launch` does, as where a program has replaced its kernel.
 void observe_all_but_views();

@@ -82,7 +82,7 @@ void observe_operators(const wire::RingWriter& ring, const LoadedObject& library
        .needs_outputs = torch.has_values});
   if (!has_shapes) return;
   if (ring.collector().lets_operators_rest) find_aten_operators(library);
-  observe_less(library, on_start);
+  observe_less(library, on_start, ring.collector().records_waits);
   spare_engine(library, on_start, begin_call);
 }
 

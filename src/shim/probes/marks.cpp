@@ -11,8 +11,16 @@ using wire::Progress;
 // same, one launch's end is the next one's beginning, and one mark serves for both.
 std::atomic<std::uint64_t> latest_lane;
 
-bool follows_own_launch(const wire::Call& call) {
+constinit thread_local struct {
+  CUstream stream;
+  std::uint64_t lane;
+} own_latest{};
+
+std::atomic<bool> can_memsets_fault;
+
+bool follows_own_launch(const wire::Call& call, CUstream stream) {
   const std::uint64_t lane = call.stream << 32 | call.tid;
+  own_latest = {stream, lane};
   return latest_lane.load(std::memory_order_relaxed) == lane ||
          latest_lane.exchange(lane, std::memory_order_relaxed) == lane;
 }
@@ -22,6 +30,14 @@ bool follows_own_launch(const wire::Call& call) {
 void note_other_work() {
   // Without --locate nothing is stored, so threads do not fight over the cache line.
   if (latest_lane.load(std::memory_order_relaxed) != 0) latest_lane.store(0, std::memory_order_relaxed);
+}
+
+void note_memset(CUstream stream) {
+  if (can_memsets_fault || own_latest.stream != stream || own_latest.lane != latest_lane) note_other_work();
+}
+
+void note_free_without_wait() {
+  if (!can_memsets_fault) can_memsets_fault = true;
 }
 
 void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream stream) {
@@ -46,7 +62,7 @@ CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstr
     const OwnWork own_work;
     return driver().write_value(stream, address, value, CU_STREAM_WRITE_VALUE_DEFAULT);
   };
-  const bool is_next = follows_own_launch(call_at(ring, position));
+  const bool is_next = follows_own_launch(call_at(ring, position), stream);
   mark.store(wire::mark_of(position, is_next ? Progress::kNext : Progress::kWaiting),
              std::memory_order_relaxed);
   const ReplayOrder replay(graph, *probes, stream);

@@ -16,4 +16,9 @@ void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream st
 // launch may then stand still without having begun, so it gets a mark before it too.
 void note_other_work();
 
+// The same for a memset. Right behind a launch on its stream it waits for nothing else, and so needs no mark
+// unless it can fault. The driver checks its range, so that takes memory that goes away while it is queued.
+void note_memset(CUstream stream);
+void note_free_without_wait();
+
 }  // namespace kspy::shim

@@ -57,9 +57,14 @@ bool run_probe(const KernelNodeParams& launch) {
   return run != nullptr;
 }
 
+static std::atomic<int> written_values;
+
 extern "C" {
 
+int mock_written_values() { return written_values; }
+
 Result cuStreamWriteValue64_v2(Stream* stream, std::uint64_t* address, std::uint64_t value) {
+  ++written_values;
   if (stream_of(stream).capture != nullptr) forbidden(__func__);
   if (kernel_fault == 0) enqueue(stream_of(stream), [=] { return *address = value, true; });
   return known_fault();
