@@ -49,7 +49,7 @@ file(CONFIGURE OUTPUT generated/wire_hash.h CONTENT "constexpr unsigned kWireHas
 target_include_directories(kspy_wire PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # The built-in layouts, one file for each library. Where two match a type, the earlier one wins.
-foreach(library std pytorch attention)
+foreach(library std pytorch attention cupy)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS decode/layouts/${library}.json)
   file(READ decode/layouts/${library}.json text)
   string(APPEND layouts "R\"json(${text})json\",\n")

@@ -195,6 +195,7 @@ int run_traced(collect::TraceOptions options, const std::vector<std::string>& co
     if (fcntl(fd, F_GETFD) < 0) open("/dev/null", O_RDWR | O_CLOEXEC);
   }
   if (options.instrumentation() != wire::Instrumentation::kNone) wire::turn_off_kernel_caches();
+  if (options.checks_data()) wire::turn_off_cupys_cache();
   const auto variables = options.is_debugged() ? std::vector<std::string>() : preload_variables();
   // The program is found before the log is opened, so that a mistyped command overwrites none.
   const int status = Supervisor(options, find_program(command.front())).run(command, variables);

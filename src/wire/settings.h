@@ -28,9 +28,14 @@ inline bool is_flag_set(const char* variable) {
 
 enum class Instrumentation : std::uint8_t { kNone, kLineTables, kDebugInfo };
 
+// --check-finite reads the types of CuPy's arguments from each kernel's source, which its cache lacks.
+inline void turn_off_cupys_cache(int (*set_variable)(const char*, const char*, int) = setenv) {
+  set_variable("CUPY_CACHE_IN_MEMORY", "1", 1);
+}
+
 // A kernel that a framework finds on disk is never compiled, and an instrumented one must not be put there.
 inline void turn_off_kernel_caches(int (*set_variable)(const char*, const char*, int) = setenv) {
-  set_variable("CUPY_CACHE_IN_MEMORY", "1", 1);
+  turn_off_cupys_cache(set_variable);
   set_variable("USE_PYTORCH_KERNEL_CACHE", "0", 1);
 }
 

@@ -611,3 +611,25 @@ def test_an_operators_nans_are_charged_through_its_workspace(pytorch):
     assert "bfloat16[3, 5]: 15 NaNs, the first at [0, 0]" in finding["details"][0]
     assert "bfloat16[3, 5]: from 1 to 1" in finding["details"][1]
     assert coverage(run) == "--check-finite checked 9 of 9 launches"
+
+
+@pytest.mark.usefixtures("nvrtc")
+@pytest.mark.parametrize(("element", "dtype", "nans"), [("float", "float32", 1), ("float16", "float16", 2)])
+def test_an_extern_c_kernel_has_the_types_of_nvrtcs_source(mock, element, dtype, nans):
+    source = f"""
+        from nvrtc import build
+        assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
+        code = build("root", source='''
+            struct float16 {{ short bits; }};
+            template <class T, int N, bool, bool>
+            struct CArray {{ T* data; long size, shape[N], strides[N]; }};
+            extern "C" __global__ void NAME(const float* x, CArray<{element}, 1, 1, 1> y) {{}}''')
+        x, y = upload(floats(-1, 4)), upload(floats(0, 0, 0, 0))
+        array = bytes(y) + struct.pack("3q", 2, 2, 4)
+        pretend(load("root", code), x, array, writes=[(y, bytes([255, 127] * 2))])
+        """
+    run = check(mock, source)
+    (finding,) = errors_in(run.records)
+    assert f"root made {nans} NaN" in finding["message"], finding
+    assert [argument["name"] for argument in run.launches[0]["args"]] == ["x", "y"]
+    assert dtype in finding["details"][0] and "from -1 to 4" in finding["details"][1], finding

@@ -65,6 +65,33 @@ def test_the_fixed_twins_are_quiet_and_checked(tracer):
     assert {launch["label"]: launch["skipped"] for launch in run.launches if "skipped" in launch} == {}
 
 
+CUPY = """
+import sys, cupy, numpy
+fixed = sys.argv[1] == "fixed"
+x = cupy.asarray(numpy.array([0.5, 1.0000002, -0.3], "f"))
+cupy.arccos(x.clip(-1, 1) if fixed else x).get()
+heat = cupy.RawKernel(
+    'extern "C" __global__ void heat(const float* u, float* v, float r) {'
+    "  int i = threadIdx.x + 1; v[i] = u[i] + r * (u[i - 1] - 2 * u[i] + u[i + 1]); }", "heat")
+u = cupy.asarray(numpy.eye(258, dtype="f")[100])
+v = u.copy()
+for _ in range(80):
+    heat((1,), (256,), (u, v, numpy.float32(0.4 if fixed else 4)))
+    u, v = v, u
+cupy.nanmean(cupy.asarray([[1, numpy.nan], [2, 3]], "f2").T, axis=0).get()
+"""
+
+
+@pytest.mark.parametrize(
+    ("twin", "labels"), [("bugs", ["cupy_arccos__float32_float32", "heat"]), ("fixed", [])]
+)
+def test_cupys_kernels_have_types(tracer, twin, labels):
+    pytest.importorskip("cupy")
+    run = check(tracer, [sys.executable, "-c", CUPY, twin])
+    assert [finding.get("label") for finding in errors_in(run.records)] == labels, why_judged(run)
+    assert [launch["label"] for launch in run.launches if "skipped" in launch] == []
+
+
 POISONED_LLAMA = """
 from transformers import LlamaConfig, LlamaForCausalLM
 torch.manual_seed(0)

@@ -7,6 +7,7 @@
 #include "binary/ptx.h"
 #include "binary/pytorch.h"
 #include "binary/reads/sass_instruction.h"
+#include "collect/kernels/declaration.h"
 #include "collect/kernels/ptx_access.h"
 #include "collect/order/uses.h"
 #include "log/secrets.h"
@@ -58,6 +59,19 @@ void gather_pointers(const std::vector<decode::Field>& fields, bool decode::Poin
       ranges.push_back({field.offset, 0});
     ranges.back().size += field.size;
   }
+}
+
+std::vector<decode::Field> describe_declared(const Kernel& kernel, std::string_view source,
+                                             const decode::TypeSources& sources) {
+  std::vector<DeclaredParam> declared = declared_params(source, kernel.name.mangled);
+  if (declared.size() != kernel.params.size()) declared.assign(kernel.params.size(), {});
+  binary::KernelName name = kernel.name;
+  std::ranges::transform(declared, std::back_inserter(name.parameter_types.emplace()), &DeclaredParam::type);
+  std::vector<decode::Field> fields = decode::describe_arguments(name, kernel.params, sources);
+  for (std::size_t index = 0; index < fields.size(); ++index) {
+    if (fields[index].name.empty()) fields[index].name = declared[index].name;
+  }
+  return fields;
 }
 
 // Adds the source files that are still on disk as the compiler found them.
@@ -190,8 +204,8 @@ void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& 
   const wire::KernelEvent& event = kernel.event;
   const std::string& symbol = kernel.name.mangled;
   const auto read_ptx_params = [&]() -> std::optional<std::vector<binary::PtxParam>> {
-    if (const auto compilation = compilations_.source_of(event.image))
-      return binary::read_ptx_params(compilation->ptx, symbol);
+    if (const auto compiled = compilations_.source_of(event.image))
+      return binary::read_ptx_params(compiled->ptx, symbol);
     return images_.open(event.image).ptx_params(symbol, event.architecture);
   };
   const decode::TypeSources sources{
@@ -208,7 +222,14 @@ void KernelCatalog::describe(Kernel& kernel, const std::optional<TritonKernel>& 
             "their arguments stay hex or untyped. The first: {}",
             binary::kOldestPyTorch.text(), binary::kNewestPyTorch.text(), misfit);
       }};
-  std::vector<decode::Field> fields = decode::describe_arguments(kernel.name, kernel.params, sources);
+  // Only these checks turn CuPy's cache off. Otherwise a first run would have types that later ones lack.
+  const std::optional<Compilation> compilation = options_.checks_data() && !kernel.name.parameter_types
+                                                     ? compilations_.source_of(event.image)
+                                                     : std::nullopt;
+  std::vector<decode::Field> fields =
+      compilation && !compilation->sources.empty()
+          ? describe_declared(kernel, compilation->sources.front().text, sources)
+          : decode::describe_arguments(kernel.name, kernel.params, sources);
   apply_triton(kernel, triton, fields);
   if (triton && options_.tensors) or_nothing([&] { read_access(kernel); });
   kernel.arguments.emplace(std::move(fields), options_.arguments);

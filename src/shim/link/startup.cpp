@@ -67,8 +67,11 @@ void remember_startup() {
   startup.patience = wire::read_patience().value_or(wire::kDefaultPatience);
   startup.wants_trace = is_supervised || !variable("KSPY_OUTPUT").empty() || is_preloaded();
   // This must come before an interpreter copies the environment. kspy run has done it already.
-  if (startup.wants_trace && !is_supervised && wire::is_flag_set("KSPY_LINEINFO"))
-    wire::turn_off_kernel_caches(set_variable);
+  const auto is_asked = [&](const char* option) {
+    return startup.wants_trace && !is_supervised && wire::is_flag_set(option);
+  };
+  if (is_asked("KSPY_LINEINFO")) wire::turn_off_kernel_caches(set_variable);
+  if (is_asked("KSPY_CHECK_FINITE") || is_asked("KSPY_CHECK_INF")) wire::turn_off_cupys_cache(set_variable);
   for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) fstat(fd, &startup.streams[fd]);
   if (getcwd(startup.directory.data(), startup.directory.size()) == nullptr) startup.directory[0] = '.';
 }
