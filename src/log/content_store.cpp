@@ -4,12 +4,19 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "log/headway.h"
 
 namespace kspy::log {
 namespace {
 
-std::string in_hex(XXH128_hash_t hash) { return fmt::format("{:016x}{:016x}", hash.high64, hash.low64); }
+std::string in_hex(XXH128_hash_t hash) {
+  XXH128_canonical_t canonical;
+  XXH128_canonicalFromHash(&canonical, hash);
+  Text text;
+  text.hex(std::as_bytes(std::span(canonical.digest)));
+  return std::string(text.view());
+}
 
 bool write_in_pieces(int fd, std::span<const std::byte> bytes) {
   constexpr std::size_t kPieceBytes = std::size_t{1} << 20;

@@ -135,7 +135,7 @@ bool LineReader::fill() {
   }
   buffer_.resize(std::max(buffer_.size(), end_ + text.size() + kPadding));
   char* const added = buffer_.data() + end_;
-  char* added_end = std::ranges::copy(text, added).out;
+  char* added_end = added + text.copy(added, text.size());
   // A crash can leave gigabytes of NULs, with no newline among them.
   if (text.find('\0') != std::string_view::npos) {
     added_end = std::unique(end_ > 0 ? added - 1 : added, added_end,
