@@ -1,4 +1,4 @@
-// The collector on one core: from events in the ring to bytes in a file.
+// The collector on one core: from events in the ring to bytes in a file, by CPU time.
 #include <benchmark/benchmark.h>
 
 #include "support/fake_process.h"
@@ -21,7 +21,7 @@ void collect_corpus(benchmark::State& state, const char* model, const char* file
 }
 
 void repeated(benchmark::internal::Benchmark* benchmark) {
-  benchmark->Iterations(200)->Repetitions(5)->UseRealTime()->Unit(benchmark::kMillisecond);
+  benchmark->Iterations(200)->Repetitions(5)->Unit(benchmark::kMillisecond);
 }
 
 BENCHMARK_CAPTURE(collect_corpus, gpt2, "gpt2", "log.jsonl")->Apply(repeated);

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from host_bench import run_measured
+from host_bench import children_cpu_time, run_measured
 
 from figures import Command, report, spread
 
@@ -20,10 +20,11 @@ from figures import Command, report, spread
 Edit = Callable[[int, str], list[str]]
 
 SEQ = re.compile(r'"seq":\d+,')
+GRID_X = re.compile(r'"grid":\[\d+')
 # What one would script without kspy diff: drop the noise with jq, and compare the rest as text.
 PEER = """strip() { zstd -dc "$1" | jq -c '[.demangled, .grid, .block,
   (.args[] | .. | objects | select(.inferred | not) | .value // .values | select(type != "string"))]'; }
-diff <(strip "$1") <(strip "$2") | grep -c '^[<>]'"""
+strip "$1" >"$1.txt"; strip "$2" | diff "$1.txt" - | grep -c '^[<>]'"""
 
 
 def edits(count: int) -> dict[str, Edit]:
@@ -32,7 +33,9 @@ def edits(count: int) -> dict[str, Edit]:
         "One inserted": lambda number, line: [line] * (2 if number == count // 2 else 1),
         "One in 100 dropped": lambda number, line: [] if number % 100 == 50 else [line],
         "Every grid changed": lambda _, line: [line.replace('"grid":[', '"grid":[9', 1)],
-        "No launch like another": lambda number, line: [line.replace('"grid":[', f'"grid":[{number + 1}', 1)],
+        "No launch like another": lambda number, line: [
+            GRID_X.sub(f'"grid":[{10**9 + number}', line, count=1)
+        ],
     }
 
 
@@ -50,7 +53,10 @@ def write_log(path: Path, lines: Iterator[str]) -> Path:
 
 def measure(name: str, command: Command, rounds: int, differences: Callable[[str], int]) -> None:
     # Finding a difference is no failure.
-    runs = [run_measured(["bash", "-c", '"$@"; (($? < 2))', "-", *command]) for _ in range(rounds)]
+    runs = [
+        run_measured(["bash", "-c", '"$@"; (($? < 2))', "-", *command], children_cpu_time)
+        for _ in range(rounds)
+    ]
     seconds, peaks, outputs = zip(*runs, strict=True)
     report(name, f"{differences(outputs[0]):,}", spread(seconds, 1), f"{max(peaks):,.0f}")
 
@@ -68,7 +74,7 @@ def main() -> None:
     mean = sum(map(len, launches)) / len(launches)
     print(f"{mean:,.0f} bytes a launch, as .zst, {len(os.sched_getaffinity(0))} cores")
 
-    report("", "Differences", "Seconds", "Peak MB")
+    report("", "Differences", "CPU seconds", "Peak MB")
     with tempfile.TemporaryDirectory() as folder:
         for count, cases in (arguments.peer_launches, ["One inserted"]), (arguments.launches, edits(0)):
             a = write_log(Path(folder, "a.zst"), edited(launches, count, edits(count)["Equal"]))
