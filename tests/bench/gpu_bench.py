@@ -172,11 +172,11 @@ class Bench:
             report(name, interval(own, 2), interval(added, 1))
 
     def options(self) -> None:
-        ways = [PLAIN, "--ops", "--tensors", "--time", CUPTI, "--locate", BLOCKING, "--check", UNSELECTED]
-        self.steps("gpt2", ways, copies=2)
+        ways = [PLAIN, "--tensors", "--time", CUPTI, "--check", UNSELECTED, "--capture --layer=none"]
+        self.steps("gpt2", ways, copies=3)
 
-    def races(self) -> None:
-        self.steps("gpt2", ["--check", "TORCH_CUDA_SANITIZER=1"], copies=1)
+    def peers(self) -> None:
+        self.steps("gpt2", ["--locate", BLOCKING, "--check", "TORCH_CUDA_SANITIZER=1"], copies=1)
 
     def checks(self) -> None:
         peers = ["DETECT_ANOMALY=1", *([SANITIZER] if shutil.which(SANITIZER) else [])]
@@ -213,7 +213,7 @@ def main() -> None:
         "times",
         "options",
         "checks",
-        "races",
+        "peers",
         "graph_checks",
         "gpu_memory",
         "startup",
