@@ -89,6 +89,18 @@ Limits compare_limits(std::uint8_t relation, Limits a, Limits b) {
   return {(possible & ~relation) == 0 ? 1 : 0, (possible & relation) != 0 ? 1 : 0};
 }
 
+std::optional<Limits> limits_of_field(const PtxStep& step, const Interval& source, const Interval& start,
+                                      const Interval& length) {
+  if (start.spread > 0 || length.spread > 0 || start.first > 63 || length.first - 1 > 62 ||
+      (step.is_signed && start.first + length.first > step.source_bits))
+    return std::nullopt;
+  const Wide mask = (Wide{1} << length.first) - 1, top = step.is_signed ? mask / 2 : mask;
+  const Limits whole = source.as(step.source_bits, false);
+  const Limits field =
+      combine_bits(PtxStep::kAnd, {whole.least >> start.first, whole.most >> start.first}, {mask, mask});
+  return field.most <= top ? field : Limits{top - mask, top};
+}
+
 // Nothing if the result can be any number.
 std::optional<Limits> limits_of(const PtxStep& step, const Interval& first, const Interval& second,
                                 const Interval& third) {
@@ -124,15 +136,7 @@ std::optional<Limits> limits_of(const PtxStep& step, const Interval& first, cons
       if (shift.most > 62) break;
       return at_corners(first.as(width, true), shift, [](Wide x, Wide y) { return x * (Wide{1} << y); });
     case kShiftRight: return at_corners(a, shift, [](Wide x, Wide y) { return x >> std::min<Wide>(y, 64); });
-    case kExtract: {
-      if (second.spread + Wide{third.spread} > 0 || second.first > 63 || third.first - 1 > 62) break;
-      const Wide mask = (Wide{1} << third.first) - 1, top = step.is_signed ? mask / 2 : mask;
-      const Limits field =
-          combine_bits(kAnd, at_corners(first.as(width, false), shift, [](Wide x, Wide y) { return x >> y; }),
-                       {mask, mask});
-      if (step.is_signed && second.first + third.first > width) break;
-      return field.most <= top ? field : Limits{top - mask, top};
-    }
+    case kExtract: return limits_of_field(step, first, second, third);
     case kXor:
       if (const Wide all = narrowed(UINT64_MAX, width); b.least == all)
         return Limits{all - a.most, all - a.least};

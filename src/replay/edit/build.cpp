@@ -102,6 +102,7 @@ bool is_cuda_source(const std::string& file) { return file.ends_with(".cu") || f
 bool lacks_name_or_type(const ReplayOptions& options, const std::vector<Entry>& entries) {
   bool has_default_type = false;
   std::vector<std::string> names;
+  names.reserve(options.changes.arguments.size() + options.dtypes.size());
   for (const std::string& each : options.changes.arguments) names.push_back(each.substr(0, each.find('=')));
   for (const std::string& each : options.dtypes) {
     const std::string name = parse_dtype(each).first;

@@ -237,7 +237,7 @@ std::string parting_text(const Parting& first, const Side& a, const Side& b) {
   text += fmt::format("  A  {:{}}  {}\n", printable(a.name), width, site_text(first.a, has_ranks));
   text += fmt::format("  B  {:{}}  {}\n", printable(b.name), width, site_text(first.b, has_ranks));
   return text + fmt::format(
-                    "  {} of {} differ, by up to {:.3g}, or {:.3g} of A's. The worst is at [{}]\n    A  "
+                    "  {} of {} differ. Greatest error {:.3g}, relative {:.3g}. The worst is at [{}]\n    A  "
                     "{:.9g}\n    B  {:.9g}\n\n",
                     first.differing, counted(first.elements, "element", "elements"), first.max_absolute,
                     first.max_relative, fmt::join(first.index, ", "), first.in_a, first.in_b);
