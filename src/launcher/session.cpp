@@ -197,7 +197,10 @@ void Session::sleep(std::int64_t idle_ns) {
     trace_->rest();
     malloc_trim(0);
   }
-  if (has_news_ || (options_.asks_often() && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
+  // Spinning takes the ring's cache lines from launches that ask nothing.
+  const bool expects_question =
+      options_.scans() || (options_.asks_often() && now_ns() - replied_ns_ < 4 * kSpinFor);
+  if (has_news_ || (expects_question && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
   is_dozing_ = idle_ns > kDozeAfter && !ring_.has_unread() && !trace_->locator().has_work();
   ring_.sleep(is_dozing_ ? 2 * kSecond : idle_ns < 100 * kMillisecond ? kMillisecond : 4 * kMillisecond);
   is_dozing_ = false;

@@ -73,6 +73,7 @@ class Session final : private collect::Channel {
 
   void reply(std::uint32_t request, std::optional<wire::Bytes> answer) override {
     ring_.reply(request, answer);
+    replied_ns_ = now_ns();
   }
   std::optional<std::int32_t> command(std::uint32_t request, const wire::Order& order, wire::Bytes details,
                                       std::span<std::byte> answer) override;
@@ -111,6 +112,7 @@ class Session final : private collect::Channel {
   std::uint64_t selected_when_extended_ = 0;
   std::optional<std::uint64_t> missed_;  // As last put in the log.
   bool has_rested_ = true;
+  std::int64_t replied_ns_ = 0;
 
   std::atomic<std::uint64_t> rounds_ = 0;
   std::atomic<std::uint64_t> recorded_ = 0;

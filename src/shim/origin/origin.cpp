@@ -94,9 +94,10 @@ void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasio
 }
 
 // A small capture wants Python's stack only for its own launches.
-bool is_ruled_out(const wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
+bool is_ruled_out(const wire::RingWriter& ring, const ThreadOrigin& origin,
+                  const std::atomic<bool>* is_never_watched) {
   return ring.collector().records_python_stacks && !ring.collector().records_stacks &&
-         is_never_watched != nullptr && (*is_never_watched || is_in_ruled_out_layer());
+         is_never_watched != nullptr && (*is_never_watched || origin.is_in_ruled_out_layer);
 }
 
 void report_backward(wire::Occasion occasion) {
@@ -120,7 +121,8 @@ void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watch
       origin.runs_backward ? wire::Occasion::kBackwardLaunch : wire::Occasion::kLaunch;
   if (ring.collector().records_tensors)
     is_wanted ? origin.tensors.send_scope(ring) : origin.tensors.skip_scope();
-  send_if_changed(ring, origin, occasion, is_wanted && !is_ruled_out(ring, is_never_watched));
+  origin.is_in_ruled_out_layer = ring.collector().selects_layers && is_in_ruled_out_layer();
+  send_if_changed(ring, origin, occasion, is_wanted && !is_ruled_out(ring, origin, is_never_watched));
   if (origin.hidden.may_be_open && is_wanted) send_hidden_operators(ring, origin, occasion);
   if (origin.operators.empty()) return;
   // An operator's events take more of the ring than the launch's own prefetch covers.

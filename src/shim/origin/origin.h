@@ -45,6 +45,7 @@ struct ThreadOrigin {
   ThreadTensors tensors;
   EngineStep engine_step;
   HiddenCalls hidden;
+  bool is_in_ruled_out_layer = false;  // Its latest launch is: see watch/places.h.
 
   // What the collector was last told.
   bool has_changed = true;

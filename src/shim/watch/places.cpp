@@ -75,17 +75,14 @@ void list_place(std::uint64_t key) {
   (empty != cells.end() ? *empty : cells[(key >> 1) % cells.size()]) = key;
 }
 
-std::atomic<bool> has_ruled_out_layer, has_ruled_out_ranges;
+std::atomic<bool> has_ruled_out_ranges;
 
 }  // namespace
 
-bool is_in_ruled_out_layer() { return has_ruled_out_layer && is_place_listed(key_of_layer()); }
+bool is_in_ruled_out_layer() { return is_place_listed(key_of_layer()); }
 bool is_in_ruled_out_ranges() { return has_ruled_out_ranges && is_place_listed(key_of_ranges()); }
 
-void rule_out_layer() {
-  has_ruled_out_layer = true;
-  list_place(key_of_layer());
-}
+void rule_out_layer() { list_place(key_of_layer()); }
 
 void rule_out_ranges() {
   has_ruled_out_ranges = true;

@@ -161,6 +161,17 @@ struct WatchedGraph {
 };
 constinit HandleMap<WatchedGraph> watched_graphs;
 
+// The threads that may hold the turn. Others' launches must not slip into a selected launch's step.
+std::atomic<int> threads_in_watch;
+constinit thread_local CUcontext prepared_context = nullptr;
+
+// Whether an earlier answer holds for this launch, or for this replay of that many kernels.
+bool is_excused(wire::RingWriter& ring, std::uint64_t position, std::uint64_t kernels,
+                const std::atomic<bool>& is_never_watched, bool has_place) {
+  return is_never_watched || position + kernels * wire::kCellBytes <= ring.unwatched_until() ||
+         (has_place && (thread_origin().is_in_ruled_out_layer || is_in_ruled_out_ranges()));
+}
+
 class Watch {
  public:
   Watch(wire::RingWriter& ring, std::uint64_t position, CUstream stream)
@@ -201,9 +212,8 @@ class Watch {
   // Loading code waits for all of a context's kernels, and one of those may be waiting for the selected
   // launch. So the hasher is loaded before the first.
   void prepare_context() {
-    static constinit thread_local CUcontext prepared = nullptr;
-    if (ring_.unwatched_until() == wire::kForGood || prepared == current_context()) return;
-    prepared = current_context();
+    if (ring_.unwatched_until() == wire::kForGood || prepared_context == current_context()) return;
+    prepared_context = current_context();
     const KeepErrno keep_errno;
     const RelaxedCaptureMode relaxed;
     turn_.blocking([] { return find_tools(true).hasher.status; });
@@ -214,10 +224,8 @@ class Watch {
     const bool is_launch = is_never_watched != nullptr;
     const std::uint64_t kernels = graph_ != nullptr ? graph_->kernels.load() : 1;
     if (is_launch && turn_.is_held()) prepare_context();
-    if (is_launch && (*is_never_watched || position_ + kernels * wire::kCellBytes <= ring_.unwatched_until()))
-      return count_unasked_launch(), wire::Action::kProceed;
     const bool has_place = is_launch && graph_ == nullptr && turn_.is_held();
-    if (has_place && (is_in_ruled_out_layer() || is_in_ruled_out_ranges()))
+    if (is_launch && is_excused(ring_, position_, kernels, *is_never_watched, has_place))
       return count_unasked_launch(), wire::Action::kProceed;
     const wire::Action action = step(wire::Moment::kBegin, turn_.was_refused() ? wire::kNoTurn : 0);
     if (ring_.unwatched_until() == wire::kForGood) stop_observing_operators();
@@ -325,7 +333,15 @@ class Watch {
 
 std::int32_t watch_call(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
                         const Watched& watched, FunctionRef<std::int32_t> real) {
-  return Watch(ring, position, stream).around(real, watched);
+  const bool is_plain_launch = watched.graph == nullptr && watched.is_never_watched != nullptr;
+  if (is_plain_launch && ring.collector().records_python_stacks && threads_in_watch == 0 &&
+      is_excused(ring, position, 1, *watched.is_never_watched, true) &&
+      (ring.unwatched_until() == wire::kForGood || prepared_context == current_context()))
+    return count_unasked_launch(), real();
+  ++threads_in_watch;
+  const std::int32_t result = Watch(ring, position, stream).around(real, watched);
+  --threads_in_watch;
+  return result;
 }
 
 void await_scans_of_freed(std::optional<CUstream> stream) {
