@@ -160,8 +160,11 @@ class CodeReach {
         pointers_(pointers),
         uses_(pointers.size()) {}
 
-  std::vector<std::optional<ByteRange>> find(const wire::Shape& shape, std::int64_t most_steps) {
+  // Nothing if it has given up.
+  std::optional<std::vector<std::optional<ByteRange>>> find(const wire::Shape& shape, std::int64_t most_steps,
+                                                            bool is_exact) {
     work_left_ = most_steps;
+    is_exact_ = is_exact;
     Box all{}, first{};
     for (std::size_t axis = 0; axis < kGridAxes; ++axis)
       all[axis].most = std::max(axis < 3 ? shape.block[axis] : shape.grid[axis - 3], 1U) - 1;
@@ -177,8 +180,9 @@ class CodeReach {
       upper[axis].least = lower[axis].most + 1;
       boxes.insert(boxes.end(), {lower, upper});
     }
+    if (work_left_ <= 0) return std::nullopt;
     std::vector<std::optional<ByteRange>> found(uses_.size());
-    for (std::size_t index = 0; index < found.size() && work_left_ > 0; ++index) {
+    for (std::size_t index = 0; index < found.size(); ++index) {
       // A pointer that seems unused may have come back by a way that is not followed.
       const auto& [seen, bound, is_lost] = uses_[index];
       if (!is_lost && (bound.size > 0 || !has_unknown_pointer_)) found[index] = bound;
@@ -344,7 +348,7 @@ class CodeReach {
     const ByteRange range{address.first + step.offset, address.spread + most_size};
     const bool is_sane =
         address.spread < kMostSpread && range.address < range.end() && most_size < UINT32_MAX;
-    const std::uint64_t slack = uses.seen.size / 64 + kLeastSlack;
+    const std::uint64_t slack = is_exact_ ? 0 : uses.seen.size / 64 + kLeastSlack;
     if (!is_sane || range.address + slack < uses.seen.address || range.end() > uses.seen.end() + slack) {
       // A mask is the likelier cause.
       if (const std::uint8_t axes = (doubt | size.varies_with) & kAnyAxis; axes != 0) return axes;
@@ -408,6 +412,7 @@ class CodeReach {
   wire::Bytes params_;
   std::span<const std::uint32_t> pointers_;
   std::vector<PointerUses> uses_;
+  bool is_exact_ = false;
   bool has_unknown_pointer_ = false;  // Some access goes through none of them.
   std::int64_t work_left_ = 0;        // In steps.
 
@@ -424,7 +429,10 @@ std::vector<std::optional<ByteRange>> reach_of_code(const PtxProgram& program, c
                                                     wire::Bytes params,
                                                     std::span<const std::uint32_t> pointers,
                                                     std::int64_t most_steps) {
-  return CodeReach(program, params, pointers).find(shape, most_steps);
+  // Exact ranges are the same for two builds of a kernel, whose captures can then be compared.
+  auto found = CodeReach(program, params, pointers).find(shape, most_steps / 4, true);
+  if (!found) found = CodeReach(program, params, pointers).find(shape, most_steps - most_steps / 4, false);
+  return found.value_or(std::vector<std::optional<ByteRange>>(pointers.size()));
 }
 
 }  // namespace kspy::watch

@@ -259,6 +259,8 @@ void fuzz_hlo(binary::Bytes input) {
     const std::optional<collect::HloLine> line = collect::read_hlo_line(cursor.text());
     if (!line) return;
     line->has_source();
+    if (!line->results.empty())
+      collect::most_elements_of_convolution(*line, std::array{line->results[0], record::Tensor()});
     for (const record::Tensor& tensor : collect::parameters_of(cursor.text(), line->operands.size())) {
       if (tensor.shape && tensor.shape->size() != tensor.strides.value().size()) std::abort();
     }
@@ -354,6 +356,9 @@ Seeds hlo_seeds() {
            "\n- /app/model.py:13:12[loss]\n-- /app/model.py:3[softmax] sub\n-- /app/model.py:4:11 exp\n";
   };
   return {
+      with_line(
+          R"(c = (f32[4,30,30,40]{3,2,1,0}, u8[0]{0}) custom-call(x, w), window={size=3x3 pad=1_1x1_1}, )"
+          R"(dim_labels=b01f_o01i->b01f, feature_group_count=2, custom_call_target="__cudnn$convForward")"),
       with_line(R"(f = f32[32,64]{1,0} fusion(a, /*index=1*/b), kind=kLoop, calls=fused, )"
                 R"(metadata={op_name="jit(step)/jvp(head)/vmap(row)/exp" stack_frame_id=11})"),
       with_line(

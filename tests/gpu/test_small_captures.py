@@ -111,6 +111,18 @@ print(float(jax.jit(jnp.{name})(-other[: 1 << 18].reshape(512, 512) / 1e5).sum()
     check(tracer, [workload("jax_mlp.py")[0], "-c", source], {"kernel": name}, 2 * MB)
 
 
+def test_a_convolution_in_the_pool_of_jax(tracer):
+    source = """
+import jax, jax.numpy as jnp
+other = jnp.arange(64 << 20, dtype="float32")
+x, w = other[: 1 << 17].reshape(4, 32, 32, 32) / 1e5, other[: 9 << 10].reshape(3, 3, 32, 32) / 1e5
+layout = "NHWC", "HWIO", "NHWC"
+print(jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, layout).max())
+"""
+    tracer.env |= {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".25", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    check(tracer, [workload("jax_mlp.py")[0], "-c", source], {"kernel": "regex:conv2d|fprop|convolve"}, MB)
+
+
 @pytest.mark.parametrize("way", ["values", "capture"])
 def test_two_builds_of_one_model(tracer, way):
     source = """

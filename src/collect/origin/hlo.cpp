@@ -120,6 +120,26 @@ record::Tensor read_array(std::string_view text) {
   return tensor;
 }
 
+// The axes of an array of a convolution, by their letters in `dim_labels`. Doubles do not overflow.
+using AxisSizes = std::map<char, double>;
+
+std::optional<AxisSizes> axes_of(const record::Tensor& array, std::string_view labels) {
+  if (!array.shape || array.shape->size() != labels.size()) return std::nullopt;
+  AxisSizes sizes;
+  for (std::size_t axis = 0; axis < labels.size(); ++axis)
+    sizes[labels[axis]] = static_cast<double>((*array.shape)[axis]);
+  return sizes;
+}
+
+// From `size=3x3 pad=1_1x0_1`, for one axis. The two numbers of a padding are added.
+double in_window(std::string_view window, std::string_view key, std::size_t axis, double otherwise) {
+  if (!take_until(window, key)) return otherwise;
+  window = window.substr(0, window.find(' '));
+  for (; axis > 0; --axis) take_until(window, "x");
+  const auto first = static_cast<double>(take_number(window).value_or(0));
+  return first + (skip(window, "_") ? static_cast<double>(take_number(window).value_or(0)) : 0);
+}
+
 // XLA writes `<module>` as HTML.
 std::string from_html(std::string_view text) {
   std::string plain;
@@ -231,6 +251,45 @@ std::optional<HloLine> read_hlo_line(std::string_view line) {
   HloLine parsed{*name, *opcode, line, items_of(*operands)};
   std::ranges::transform(items_of(*shape), std::back_inserter(parsed.results), read_array);
   return parsed;
+}
+
+std::optional<std::uint64_t> most_elements_of_convolution(const HloLine& line,
+                                                          std::span<const record::Tensor, 2> known) {
+  const std::string_view target = line.quoted("custom_call_target");
+  std::string_view rest = line.attributes;
+  const auto window = take_until(rest, "window={") ? take_until(rest, "}, dim_labels=") : std::nullopt;
+  const auto x_labels = take_until(rest, "_"), w_labels = take_until(rest, "->"),
+             y_labels = take_until(rest, ",");
+  if (!target.starts_with("__cudnn$conv") || !window || !x_labels || !w_labels || !y_labels ||
+      line.results.empty() || window->find('-') != kNowhere || window->find("lhs_dilate") != kNowhere ||
+      rest.starts_with(" batch_group_count"))
+    return std::nullopt;
+  const double groups =
+      skip(rest, " feature_group_count=") ? static_cast<double>(take_number(rest).value_or(1)) : 1;
+
+  // The input, the filter and the output of the forward convolution.
+  const bool gives_x = target.ends_with("BackwardInput"), gives_w = target.ends_with("BackwardFilter");
+  const record::Tensor& result = line.results[0];
+  std::optional<AxisSizes> x = axes_of(gives_x ? result : known[0], *x_labels);
+  std::optional<AxisSizes> w = axes_of(gives_w ? result : known[1], *w_labels);
+  std::optional<AxisSizes> y = axes_of(gives_x ? known[0] : gives_w ? known[1] : result, *y_labels);
+  if ((x ? 1 : 0) + (w ? 1 : 0) + (y ? 1 : 0) < 2) return std::nullopt;
+  const double batch = (x ? *x : *y)['b'];
+  const double inputs = x ? (*x)['f'] : (*w)['i'] * groups, outputs = y ? (*y)['f'] : (*w)['o'];
+  double in_x = batch * inputs, in_w = inputs * outputs / std::max(groups, 1.0), in_y = batch * outputs;
+  for (std::size_t axis = 0; axis + 2 < x_labels->size(); ++axis) {
+    const auto label = static_cast<char>('0' + axis);
+    const double size = in_window(*window, "size=", axis, 1),
+                 stride = std::max(in_window(*window, "stride=", axis, 1), 1.0);
+    const double padding = in_window(*window, "pad=", axis, 0);
+    // The input counts with its padding, since a kernel may be given a pointer to where that would begin.
+    in_x *= x ? (*x)[label] + padding
+              : (*y)[label] * stride + (size - 1) * in_window(*window, "rhs_dilate=", axis, 1);
+    in_w *= size;
+    in_y *= y ? (*y)[label] : ((*x)[label] + padding - 1) / stride + 1;
+  }
+  const double most = std::max({in_x, in_w, in_y});
+  return most < 0x1p48 ? std::optional(static_cast<std::uint64_t>(std::max(most, 0.0)) + 1) : std::nullopt;
 }
 
 std::vector<record::Tensor> parameters_of(std::string_view computation, std::size_t count) {

@@ -23,6 +23,12 @@ struct HloLine {
 
 std::optional<HloLine> read_hlo_line(std::string_view line);
 
+// At least as many elements as any operand of one of cuDNN's convolutions has. XLA does not print their
+// shapes, but they follow from the result's and either one's. `known` has the first two, with no shape where
+// that is not known. Nothing if that is too little.
+std::optional<std::uint64_t> most_elements_of_convolution(const HloLine& line,
+                                                          std::span<const record::Tensor, 2> known);
+
 // The first `count` parameters of one computation, as in HloLine::results. Empty unless it has them all.
 std::vector<record::Tensor> parameters_of(std::string_view computation, std::size_t count);
 

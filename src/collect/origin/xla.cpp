@@ -110,6 +110,26 @@ std::string_view XlaTable::text_of(std::uint64_t key) const {
   return found != texts_.end() ? std::string_view(found->second) : std::string_view();
 }
 
+// The operations that made a convolution's operands have launched before it, and told their results.
+std::uint64_t XlaTable::largest_bytes_in(std::uint64_t module, const HloLine& line,
+                                         std::vector<record::Tensor> inputs) {
+  if (results_.size() > kMaxHloOperations) results_.clear();
+  if (line.results.size() == 1) results_[{module, std::string(line.name)}] = line.results[0];
+  if (line.opcode != "custom-call" || line.operands.size() < 2)
+    return largest_bytes_of(line, std::move(inputs));
+  const auto result_of = [&](std::string_view name) {
+    const auto found = results_.find({module, std::string(name)});
+    return found != results_.end() ? found->second : record::Tensor();
+  };
+  const std::array known = {result_of(line.operands[0]), result_of(line.operands[1])};
+  if (const std::optional<std::uint64_t> most = most_elements_of_convolution(line, known)) {
+    // The operands have one type, which the result need not have.
+    const std::string& dtype = (known[0].shape ? known[0] : known[1]).dtype;
+    inputs.assign(line.operands.size(), {dtype, std::vector{*most}, std::vector<std::int64_t>{1}});
+  }
+  return largest_bytes_of(line, std::move(inputs));
+}
+
 std::shared_ptr<const HloOperation> XlaTable::read_operation(wire::Bytes ranges,
                                                              const std::shared_ptr<Stack>& stack) {
   const wire::XlaRange module = wire::take<wire::XlaRange>(ranges).value_or(wire::XlaRange());
@@ -143,7 +163,7 @@ std::shared_ptr<const HloOperation> XlaTable::read_operation(wire::Bytes ranges,
   }
   if (options_.arguments != ArgumentDetail::kNone) operation->arguments = arguments_of(*line, inputs);
   operation->is_custom_call = line->opcode == "custom-call";
-  operation->largest_bytes = largest_bytes_of(*line, inputs);
+  operation->largest_bytes = largest_bytes_in(module.title, *line, inputs);
   if (is_fusion && inputs.size() == line->operands.size() && has_generated_kernel(*line, called))
     operation->parameters = kernel_parameters(*line, inputs);
   return operation;

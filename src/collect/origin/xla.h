@@ -8,6 +8,8 @@
 
 namespace kspy::collect {
 
+struct HloLine;
+
 class XlaTable {
  public:
   explicit XlaTable(const TraceOptions& options) : options_(options) {}
@@ -23,6 +25,8 @@ class XlaTable {
  private:
   std::string_view text_of(std::uint64_t key) const;
   std::shared_ptr<const HloOperation> read_operation(wire::Bytes ranges, const std::shared_ptr<Stack>& stack);
+  std::uint64_t largest_bytes_in(std::uint64_t module, const HloLine& line,
+                                 std::vector<record::Tensor> inputs);
 
   const TraceOptions& options_;
   std::unordered_map<std::uint64_t, std::string> texts_;
@@ -30,6 +34,7 @@ class XlaTable {
   std::unordered_map<std::uint64_t, std::shared_ptr<const Stack>> first_stacks_;  // By module.
   std::unordered_map<std::string, std::shared_ptr<const HloOperation>> by_ranges_;
   std::unordered_map<std::uint64_t, std::shared_ptr<const HloOperation>> by_node_;
+  std::map<std::pair<std::uint64_t, std::string>, record::Tensor> results_;  // By module and name.
 };
 
 }  // namespace kspy::collect
