@@ -222,6 +222,8 @@ class CapturedProcess {
   void take_ending_or_loss(const Record& record) {
     if (const auto* cut = record.as<CaptureCut>()) {
       capture_.cut = cut->message;
+    } else if (const auto* finding = record.as<Finding>(); finding != nullptr && finding->kind == "fault") {
+      capture_.blamed = finding->seq;
     } else if (const auto* whole = record.as<CaptureEnd>()) {
       event_count_ = whole->count;
     } else if (const auto* gap = record.as<Gap>(); gap != nullptr && !events_before_gap_) {

@@ -40,6 +40,7 @@ struct Captured {
   std::map<std::uint32_t, Code> kernels;  // By id.
   std::vector<Event> events;              // In the order in which to carry them out.
   std::vector<std::string> obstacles;     // Why the capture cannot be replayed.
+  std::optional<std::uint64_t> blamed;    // The launch to which the log charges a fault.
   std::string cut;                        // Why the capture ends early, if it does.
   std::vector<std::string> missing;       // Launches that the program made, or may have, and that it lacks.
 };

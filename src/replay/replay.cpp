@@ -164,10 +164,12 @@ class Report {
 
   // "launch 7, scale,"
   std::string name_of(const Step& step) {
-    const Operation* launch = first_launch_of(step);
+    const Operation* launch = launch_to_name(step);
     if (launch == nullptr) return "a copy or a memset";
-    return fmt::format("{}launch {}, {},", step.operations.size() > 1 ? "the graph that starts with " : "",
-                       *launch->seq, printable(label_of(*launch)));
+    const char* graph =
+        launch == blamed_in(step) ? "the graph whose fault was in " : "the graph that starts with ";
+    return fmt::format("{}launch {}, {},", step.operations.size() > 1 ? graph : "", *launch->seq,
+                       printable(label_of(*launch)));
   }
 
   // `caveat` is why a step that differs may not be at fault.
@@ -266,6 +268,16 @@ class Report {
  private:
   static void print_line(const auto& line) { fmt::print("{}\n", record::json_of(line)); }
 
+  const Operation* blamed_in(const Step& step) const {
+    if (step.fault.empty() || !capture_.blamed) return nullptr;
+    const auto found = std::ranges::find(step.operations, capture_.blamed, &Operation::seq);
+    return found != step.operations.end() && found->is_launch() ? &*found : nullptr;
+  }
+
+  const Operation* launch_to_name(const Step& step) const {
+    return blamed_in(step) != nullptr ? blamed_in(step) : first_launch_of(step);
+  }
+
   const std::string& label_of(const Operation& launch) {
     std::string& label = labels_[*launch.kernel_id];
     if (label.empty()) label = binary::KernelName(capture_.kernels.at(*launch.kernel_id).symbol).label;
@@ -273,7 +285,7 @@ class Report {
   }
 
   void print_mismatch(const Step& step, MismatchLine line) {
-    if (const Operation* launch = first_launch_of(step)) {
+    if (const Operation* launch = launch_to_name(step)) {
       line.seq = launch->seq;
       line.label = label_of(*launch);
     }

@@ -2,8 +2,11 @@
 
 import json
 import shutil
+import tarfile
 
 import pytest
+from edited_kernels import SCALED, compiled
+from edited_kernels import source as scaled_source
 
 from capturing import program
 from harness import TESTS, parse, script, torch_on_mock
@@ -196,3 +199,27 @@ def test_bytes_with_no_type_must_be_equal(mock):
 def test_bad_options(tracer):
     assert "not a number from 0 up" in tracer.kspy("diff", "--rtol", "-1", "a", "b", status=2).stderr
     assert "--strict" in tracer.kspy("diff", "--atol", "1", "--strict", "a", "b", status=2).stderr
+
+
+def test_two_builds_of_a_kernel_in_an_arena(driver):
+    for name, flaw in [("a", ""), ("b", "close")]:
+        work = f"""
+            scaled = load({SCALED!r}, {compiled(scaled_source(flaw), "sm_75", "ptx")!r})
+            arena = upload(floats(*range(1000)), allocate(32 << 20))
+            launch(scaled, arena, at(arena, 1 << 24), 1000, floats(3), grid=1000)
+            """
+        driver.trace(program(work), {"output": None, "capture": name, "count": 1}, MAY_WAIT)
+    assert diff(driver, "a", "b", 0)["compared"] == 1
+    assert diff(driver, "a", "b", 1, ["--rtol", "1e-8"])["first"]["elements"] == 1000
+
+
+def test_an_eager_run_and_a_compiled_one(tracer):
+    """Three blocks of a layer norm and an MLP. In the third capture, the second norm has a wrong `eps`."""
+    with tarfile.open(TESTS / "data/eager_and_compiled.tar.xz") as archive:
+        archive.extractall(tracer.folder)
+    for a, b in [("eager", "compiled"), ("compiled", "eager")]:
+        report = diff(tracer, a, b, 0)
+        assert report["compared"] >= 8 and report["not_compared"] == ["trials"]
+    assert diff(tracer, "eager", "compiled_eps", 1)["first"]["a"]["layer"] == "1.norm"
+    assert diff(tracer, "compiled_eps", "eager", 1)["first"]["b"]["layer"] == "1.norm"
+    assert diff(tracer, "compiled", "compiled_eps", 1)["first"]["a"]["label"].startswith("triton_per_fused")

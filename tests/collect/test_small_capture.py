@@ -588,7 +588,7 @@ def test_ptx_bounds_what_all_threads_use_of_an_arena(driver, name):
     (step,) = of_type(run.records, "step")
     assert run.messages == [] and len(step["buffers"]) == 2
     for region, floats in zip(step["buffers"], [read, written], strict=True):
-        assert 4 * floats <= region["size"] <= 4.2 * floats + 512
+        assert region["size"] == 4 * floats
     assert "steps that differ" not in replay(driver, status=None).stdout
 
 
@@ -630,6 +630,35 @@ def test_a_custom_call_in_the_pool_of_jax(mock):
     assert len(memory_of(mock)) == 3 * 4 * 32 * 64
 
 
+@pytest.mark.parametrize(
+    ("target", "made", "result", "operands", "elements"),
+    [
+        ("Forward", "40,3,3,24", "4,15,15,40", "x.1, made", 4 * 32 * 32 * 24),
+        ("Forward", "4,30,30,24", "4,15,15,40", "made, w.1", 4 * 31 * 31 * 24),
+        ("BackwardInput", "400,3,3,24", "4,30,30,24", "y.1, made", 4 * 16 * 16 * 400),
+        ("BackwardFilter", "4,15,15,40", "40,3,3,24", "x.1, made", 4 * 32 * 32 * 24),
+        ("Forward", "1", "4,15,15,40", "x.1, w.1", None),
+    ],
+)
+def test_a_convolution_in_the_pool_of_jax(mock, target, made, result, operands, elements):
+    hlo = (
+        f"conv.1 = (f32[{result}]{{3,2,1,0}}, u8[0]{{0}}) custom-call({operands}), "
+        "window={size=3x3 stride=2x2 pad=0_1x0_1}, dim_labels=b01f_o01i->b01f, "
+        f'custom_call_target="__cudnn$conv{target}"'
+    )
+    source = f"""
+        from mock_xla import *
+        function, *_ = kernel_of(3)
+        pool = allocate(32 << 20)
+        with module():
+            for hlo in "made = f32[{made}]{{3,2,1,0}} fusion(p.1), kind=kInput", {hlo!r}:
+                with operation(hlo):
+                    launch(function, *(at(pool, index << 22) for index in range(3)))
+        """
+    (step,) = of_type(capture(mock, source, {"seq": "1:"}).records, "step")
+    assert [each["size"] for each in step["buffers"]] == ([4 * elements + 4] * 3 if elements else [32 << 20])
+
+
 def test_a_gemm_leaves_out_its_stale_workspace_and_the_pool(mock):
     source = """
         blas, handle, workspace = ctypes.CDLL("libcublas.so.13"), c_void_p(), upload(os.urandom(4 << 20))
@@ -667,3 +696,19 @@ def test_a_fault_in_a_graph_is_charged_to_its_part(driver, tag, suspects):
     run = capture(driver, source, {"seq": "1:3"})
     assert [each["seq"] for each in of_type(run.records, "unended")] == suspects, run.stderr
     assert tag != 3 or errors_in(run.records)[0]["seq"] == 2
+
+
+def test_the_launch_that_locate_blames_in_a_graph_is_named_and_extracted(driver):
+    source = """
+        reader = load("_Z11read_storedPiPKS_", image("foreign_addresses.fatbin"))
+        table = upload(struct.pack("Q", 0x7000_0000_1000))
+        def nodes():
+            launch(scale, a, 4, stream=stream), launch(reader, a, table, stream=stream)
+            launch(scale, b, 4, stream=stream)
+        library.cuGraphLaunch(instantiate(capture(stream, nodes)), stream)
+        """
+    run = capture(driver, source, {"kernel": "read_stored", "locate": True}, status=None)
+    assert errors_in(run.records)[0]["seq"] == 1, run.stderr
+    assert "the graph whose fault was in launch 1, read_stored, fails" in replay(driver, status=1).stdout
+    assert "launch 1, read_stored, with" in driver.kspy("extract", "cap", "--output", "bug").stdout
+    assert "as it did when it was captured" in driver.untraced(["bug/run.sh"], status=1).stdout

@@ -38,10 +38,10 @@ struct Call {
   Output site;
   std::uint32_t tid = 0;
   std::string whole;  // Is the same for the kernels of one operator or GEMM. Empty if it has none.
-  bool is_gemm = false;
   std::vector<Use> uses;
   std::string why_blind;  // If what it wrote is not known.
   std::vector<ByteRange> other_buffers;
+  bool follows_trial = false;  // That may have written its results already.
 };
 
 std::string_view kind_of(const record::Buffer& buffer) {
@@ -96,7 +96,7 @@ void add_pointers(const record::Launch& launch, const std::vector<Argument>& ent
     if (!entry.buffer || text == nullptr) continue;
     const std::uint64_t address = std::strtoull(std::string(*text).c_str(), nullptr, 0);
     Use use = use_of(call, name, address, *entry.buffer, entry.tensor ? *entry.tensor : record::Tensor());
-    if (call.is_gemm) {
+    if (call.site.is_gemm) {
       call.other_buffers.push_back(use.buffer_range());
       continue;
     }
@@ -124,22 +124,36 @@ void add_operands(const record::Gemm& gemm, Call& call) {
   }
 }
 
+bool is_compiled_region(std::string_view op) {
+  return op.starts_with("Torch-Compiled") || op.starts_with("CompiledFunction");
+}
+
+// Their number varies, and their inputs may be made up.
+bool is_trial_frame(const record::Frame& frame) {
+  return frame.file.ends_with("_dynamo/convert_frame.py") ||
+         frame.file.ends_with("_inductor/runtime/benchmarking.py") ||
+         frame.function.ends_with("autotune_to_one_config") ||
+         (frame.file.ends_with("/autotuner.py") && frame.function.ends_with("_bench"));
+}
+
 Call call_of(const record::Launch& launch) {
   Call call{.site = {launch.seq.value_or(0), std::string(launch.label), std::string(launch.op.value_or("")),
                      std::string(launch.layer.value_or("")), std::string(launch.caller.value_or(""))},
-            .tid = launch.tid,
-            .is_gemm = launch.gemm != nullptr};
+            .tid = launch.tid};
   Output& site = call.site;
+  site.is_gemm = launch.gemm != nullptr;
+  site.is_compiled = is_compiled_region(site.op) ||
+                     (launch.op_parents && std::ranges::any_of(*launch.op_parents, is_compiled_region));
   site.is_backward = launch.op_parents && std::ranges::any_of(*launch.op_parents, record::is_autograd_step);
   const std::string shapes = launch.op_shapes ? fmt::format("{}", *launch.op_shapes) : "";
-  site.form = std::hash<std::string>()(launch.op_shapes || call.is_gemm ? shapes : site.label);
+  site.form = std::hash<std::string>()(launch.op_shapes || call.site.is_gemm ? shapes : site.label);
   if (launch.op_args) call.whole = fmt::format("{} {} {} {}", site.op, site.layer, site.caller, shapes);
-  if (call.is_gemm) {
+  if (call.site.is_gemm) {
     call.whole = fmt::format("gemm {}", launch.gemm->id);
     add_operands(*launch.gemm, call);
   }
   if (launch.args) add_pointers(launch, *launch.args, "", call);
-  if (!launch.args && !call.is_gemm) call.why_blind = "the log lacks its arguments";
+  if (!launch.args && !call.site.is_gemm) call.why_blind = "the log lacks its arguments";
   if (launch.has_failed() || !launch.fault.empty()) call.why_blind = "its launch failed";
   return call;
 }
@@ -169,7 +183,10 @@ class CaptureWalk {
         if (use.may_write() && use.output.after.empty()) uses.push_back(&use);
       }
     }
-    for (Use* use : uses) use->output.before = stored(*use);
+    for (Use* use : uses) {
+      cut_to_region(*use, step->buffers);
+      use->output.before = stored(*use);
+    }
     memory_.apply(event);
     if (calls.empty() || !step->fault.empty()) return;
 
@@ -199,6 +216,15 @@ class CaptureWalk {
   }
 
  private:
+  // Of an arena, a small capture has only what the launch reaches.
+  static void cut_to_region(Use& use, const std::vector<record::Range>& regions) {
+    if (use.output.tensor.shape) return;
+    for (const record::Range& region : regions) {
+      if (region.bytes().overlaps({use.address, 1}) && region.bytes().end() < use.span().end())
+        use.output.view = View::flat(use.output.view.type, region.bytes().end() - use.address);
+    }
+  }
+
   Stored stored(const Use& use) {
     const View& view = use.output.view;
     if (view.dense_bytes() > kMaxTensorBytes) return {};
@@ -252,6 +278,7 @@ class OutputList {
     for (const Use& use : call.uses) {
       if (use.access != Argument::kWrite) add_sources(use, sources);
     }
+    if (call.site.is_gemm) note_feed(call);
     // A kernel that writes only a workspace passes its inputs on to the operator's next one.
     current.sources = sources;
     while (current.sources.size() > kMaxCarried) current.sources.erase(current.sources.begin());
@@ -268,13 +295,14 @@ class OutputList {
           !seen.emplace(use.address, use.output.view.dense_bytes()).second)
         continue;
       Output& output = use.output;
-      output.is_idle = output.is_idle && use.access.empty();
+      output.is_idle = output.is_idle && use.access.empty() && !call.follows_trial;
+      if (call.follows_trial) output.before = {};
       output.sources.assign(sources.begin(), sources.end());
       if (const auto earlier = current.written.find({use.buffer.id, use.address});
           earlier != current.written.end()) {
         // An operator with one kernel is done with its output, so a second such launch is another call.
         Output& first = outputs[earlier->second];
-        if ((call.is_gemm || use.access.empty() || first.label != output.label) &&
+        if ((call.site.is_gemm || use.access.empty() || first.label != output.label) &&
             first.view.dense_bytes() <= output.view.dense_bytes()) {
           first.is_partial = true;
           output.is_idle = output.is_idle && first.is_idle;
@@ -296,6 +324,29 @@ class OutputList {
     std::set<std::size_t> sources = {};
     std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> written = {};  // By buffer and address.
   };
+
+  // However a compiler fuses the kernels before it, a layer multiplies the same numbers with its weight.
+  void note_feed(const Call& call) {
+    const auto operand = [&](const char* name) {
+      return std::ranges::find(call.uses, name, [](const Use& use) { return use.output.argument; });
+    };
+    auto input = operand("a"), weight = operand("b");
+    if (input == call.uses.end() || weight == call.uses.end()) return;
+    if (weight->output.tensor.name.empty()) std::swap(input, weight);
+    const auto slices = writers_.find(input->place());
+    if (weight->output.tensor.name.empty() || slices == writers_.end() ||
+        !slices->second.contains(input->address))
+      return;
+    Output& written = outputs[slices->second.at(input->address)];
+    const record::Tensor& matrix = input->output.tensor;
+    const std::optional<View> view = View::of(written.tensor, UINT64_MAX);
+    if (!view || !view->is_row_major() || written.count() != input->output.count() || !matrix.shape ||
+        !matrix.strides)
+      return;
+    const std::string feed = fmt::format("{} {} {} {}", weight->output.tensor.name, call.site.is_backward,
+                                         *matrix.shape, *matrix.strides);
+    if (std::ranges::count(written.feeds, feed) == 0) written.feeds.push_back(feed);
+  }
 
   void note_writer(const Use& use) {
     // A tensor may be filled slice by slice.
@@ -341,6 +392,23 @@ struct Logged {
   Process process;
   std::vector<Call> calls;
   bool has_capture = false;
+  std::set<std::uint32_t> trial_stacks = {};
+  std::set<std::string> tried = {};  // The kernels whose latest launch was a trial.
+
+  void take_launch_or_stack(const record::Record& record) {
+    const auto* stack = record.as<record::Stack>();
+    if (stack != nullptr && std::ranges::any_of(stack->frames, is_trial_frame))
+      trial_stacks.insert(stack->id);
+    const auto* launch = record.as<record::Launch>();
+    if (launch == nullptr) return;
+    if (launch->stack_id && trial_stacks.contains(*launch->stack_id)) {
+      ++process.trials;
+      tried.emplace(launch->label);
+    } else {
+      calls.push_back(call_of(*launch));
+      calls.back().follows_trial = tried.erase(calls.back().site.label) > 0;
+    }
+  }
 };
 
 }  // namespace
@@ -354,7 +422,7 @@ Side::Side(const std::string& path) : name(path == "-" ? "stdin" : path) {
     const auto [index, is_new] = indices.try_emplace(std::string(record->process), logged.size());
     if (is_new) logged.push_back({{index->first, record->pid, record->rank.value_or(0), true}});
     Logged& each = logged[index->second];
-    if (const auto* launch = record->as<record::Launch>()) each.calls.push_back(call_of(*launch));
+    each.take_launch_or_stack(*record);
     if (const auto* end = record->as<record::End>()) each.process.is_filtered = end->filtered > 0;
     each.has_capture = each.has_capture || record->as<record::Capture>() != nullptr;
   }
@@ -362,7 +430,7 @@ Side::Side(const std::string& path) : name(path == "-" ? "stdin" : path) {
   if (health.records > 0 && !health.is_kspys) throw std::runtime_error(name + " is not a kspy log");
   flaws = flaws_of(health);
 
-  for (auto& [process, calls, has_capture] : logged) {
+  for (auto& [process, calls, has_capture, trial_stacks, tried] : logged) {
     // A slow call's line comes after later ones.
     std::ranges::stable_sort(calls, {}, [](const Call& call) { return call.site.seq; });
     if (has_capture && path != "-") {

@@ -19,8 +19,9 @@ struct Stored {
 struct Output {
   std::uint64_t seq = 0;
   std::string label, op, layer, caller;
-  bool is_backward = false;
-  std::uint64_t form = 0;  // A digest of what the operator was given, or else of the kernel's name.
+  bool is_backward = false, is_gemm = false;
+  bool is_compiled = false;  // By torch.compile.
+  std::uint64_t form = 0;    // A digest of what the operator was given, or else of the kernel's name.
 
   std::string argument;  // The parameter's name, or its place.
   record::Tensor tensor;
@@ -32,6 +33,7 @@ struct Output {
   bool is_idle = false;              // The launch did not change it, and may only have read it.
   bool is_partial = false;           // A later kernel of the same operator goes on with it.
   std::vector<std::size_t> sources;  // The earlier outputs that its launch may have read.
+  std::vector<std::string> feeds;    // The GEMMs that multiply it with a weight, each by that and its layout.
 
   std::uint64_t count() const { return view.dense_bytes() / view.type.size(); }
 };
@@ -41,6 +43,7 @@ struct Process {
   std::int64_t pid = 0;
   std::uint32_t rank = 0;
   bool is_filtered = false;     // The log may lack some of its launches.
+  std::uint64_t trials = 0;     // The launches of an autotuner or a compiler, which have no outputs here.
   std::vector<Output> outputs;  // In the order of their launches.
   std::unique_ptr<record::CapturedMemory> memory;
 };

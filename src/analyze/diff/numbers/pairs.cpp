@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <set>
+
 #include "analyze/diff/align.h"
 
 namespace kspy::analyze::numbers {
@@ -24,15 +26,18 @@ void widen(decode::Array& array) {
 }
 
 // Floats of any two formats can be compared.
-std::string class_of(const Output& output) {
+std::string class_of(const Output& output, bool has_layer) {
   const decode::ElementType type = output.view.type;
-  return fmt::format("{} {} {} {}", output.layer, output.is_backward, output.count(),
+  return fmt::format("{} {} {} {}", has_layer ? output.layer : "", output.is_backward, output.count(),
                      type.is_floating() ? (type.is_complex ? "complex" : "real") : type.name());
 }
 
-diff::Key key_of(const Output& output) {
-  const std::uint64_t digest = std::hash<std::string>()(class_of(output) + output.op);
-  return {digest, digest ^ output.form};
+diff::Key key_of(const Output& output, bool is_across_fusion) {
+  // A compiler may take the bias out of a GEMM.
+  const bool is_any_gemm = is_across_fusion && output.is_gemm;
+  const std::uint64_t digest =
+      std::hash<std::string>()(class_of(output, true) + (is_any_gemm ? "" : output.op));
+  return {digest, is_any_gemm ? digest : digest ^ output.form};
 }
 
 // One process's outputs, and what has become of each.
@@ -48,11 +53,11 @@ struct Ledger {
     bool is_read_in_layer = false;
   };
 
-  explicit Ledger(Half of) : half(of), outputs(of.process.outputs), entries(outputs.size()) {
+  Ledger(Half of, bool is_across_fusion) : half(of), outputs(of.process.outputs), entries(outputs.size()) {
     for (std::size_t index = 0; index < outputs.size(); ++index) {
       if (outputs[index].is_partial) continue;
       listed.push_back(index);
-      keys.push_back(key_of(outputs[index]));
+      keys.push_back(key_of(outputs[index], is_across_fusion));
     }
   }
 
@@ -92,6 +97,16 @@ struct Ledger {
     }
   }
 
+  // A compiler drops what nothing reads, such as the mean of a layer norm whose result has been checked.
+  void cover_by_products() {
+    std::set<std::uint64_t> checked;
+    for (std::size_t index = 0; index < outputs.size(); ++index) {
+      if (entries[index].agrees || entries[index].is_covered) checked.insert(outputs[index].seq);
+    }
+    for (std::size_t index = 0; index < outputs.size(); ++index)
+      entries[index].is_covered |= checked.contains(outputs[index].seq);
+  }
+
   Half half;
   const std::vector<Output>& outputs;
   std::vector<Entry> entries;
@@ -101,10 +116,15 @@ struct Ledger {
 
 class Matcher {
  public:
-  Matcher(Half a, Half b, decode::Tolerance tolerance) : a_(a), b_(b), tolerance_(tolerance) {}
+  Matcher(Half a, Half b, decode::Tolerance tolerance)
+      : is_across_fusion_(is_one_compiled(a, b)),
+        a_(a, is_across_fusion_),
+        b_(b, is_across_fusion_),
+        tolerance_(tolerance) {}
 
   std::vector<Pair> run() {
     line_up();
+    if (is_across_fusion_) join_inputs_of_layers();
     for (const std::size_t in_a : a_.listed) {
       if (const std::size_t in_b = a_.entries[in_a].proposed; in_b != kNone) join_if_agreeing(in_a, in_b);
     }
@@ -119,7 +139,12 @@ class Matcher {
     }
     a_.follow_data();
     b_.follow_data();
-    for (const std::size_t in_a : a_.listed | std::views::reverse) join_results_of_layer(in_a);
+    if (is_across_fusion_) {
+      a_.cover_by_products();
+      b_.cover_by_products();
+    } else {
+      for (const std::size_t in_a : a_.listed | std::views::reverse) join_results_of_layer(in_a);
+    }
     return conclude();
   }
 
@@ -134,6 +159,39 @@ class Matcher {
       if (step != diff::Step::kBoth)
         edits_.emplace_back(place, (in_a != kNone ? a_.outputs[in_a] : b_.outputs[in_b]).layer);
       ++place;
+    }
+  }
+
+  void join_inputs_of_layers() {
+    std::map<std::string, std::deque<std::size_t>> fed_by;
+    for (const std::size_t in_b : b_.listed) {
+      for (const std::string& feed : b_.outputs[in_b].feeds) fed_by[feed].push_back(in_b);
+    }
+    std::map<std::string, std::size_t> count_in_a;
+    for (const std::size_t in_a : a_.listed) {
+      for (const std::string& feed : a_.outputs[in_a].feeds) ++count_in_a[feed];
+    }
+    // The order tells which call is which only if both have all of them.
+    std::erase_if(fed_by, [&](const auto& each) { return each.second.size() != count_in_a[each.first]; });
+    for (const std::size_t in_a : a_.listed) {
+      for (const std::string& feed : a_.outputs[in_a].feeds) {
+        std::deque<std::size_t>& feeders = fed_by[feed];
+        if (feeders.empty()) continue;
+        if (a_.entries[in_a].partner == kNone && b_.entries[feeders.front()].partner == kNone &&
+            class_of(a_.outputs[in_a], false) == class_of(b_.outputs[feeders.front()], false))
+          join(in_a, feeders.front());
+        feeders.pop_front();
+      }
+    }
+    // Of the compiled code's other outputs, only the same product of the same layer is sure to mean the same.
+    for (const std::size_t in_a : a_.listed) {
+      const std::size_t in_b = a_.entries[in_a].proposed;
+      if (in_b == kNone) continue;
+      const Output &a = a_.outputs[in_a], &b = b_.outputs[in_b];
+      const bool is_sure = (!a.is_compiled && !b.is_compiled) ||
+                           (a.is_gemm && b.is_gemm && a.op == b.op && !a.layer.empty() && !a.is_backward);
+      if (!is_sure || a_.entries[in_a].partner != kNone || b_.entries[in_b].partner != kNone)
+        a_.entries[in_a].proposed = b_.entries[in_b].proposed = kNone;
     }
   }
 
@@ -222,8 +280,8 @@ class Matcher {
   std::vector<std::size_t> candidates_for(std::size_t in_a) const {
     if (a_.entries[in_a].partner != kNone || a_.outputs[in_a].is_idle) return {};
     std::vector<std::size_t> found = b_.loose_near(a_.entries[in_a].step);
-    std::erase_if(found, [&, wanted = class_of(a_.outputs[in_a])](std::size_t in_b) {
-      return b_.outputs[in_b].is_idle || class_of(b_.outputs[in_b]) != wanted;
+    std::erase_if(found, [&, wanted = class_of(a_.outputs[in_a], !is_across_fusion_)](std::size_t in_b) {
+      return b_.outputs[in_b].is_idle || class_of(b_.outputs[in_b], !is_across_fusion_) != wanted;
     });
     return found;
   }
@@ -283,6 +341,7 @@ class Matcher {
 
   using Edit = std::pair<std::size_t, std::string_view>;  // A step that one side alone takes, and its layer.
 
+  bool is_across_fusion_;
   Ledger a_, b_;
   decode::Tolerance tolerance_;
   std::vector<Edit> edits_;
@@ -290,6 +349,11 @@ class Matcher {
 };
 
 }  // namespace
+
+bool is_one_compiled(Half a, Half b) {
+  return std::ranges::any_of(a.process.outputs, &Output::is_compiled) !=
+         std::ranges::any_of(b.process.outputs, &Output::is_compiled);
+}
 
 std::vector<Pair> pair_outputs(Half a, Half b, decode::Tolerance tolerance) {
   return Matcher(a, b, tolerance).run();

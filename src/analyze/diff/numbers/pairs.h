@@ -3,6 +3,9 @@
 // Two builds may reach one result by other kernels, and through other tensors. So outputs are paired by
 // layer, operator and size. Where those leave a choice, the numbers decide. What has no counterpart is an
 // intermediate if it flows into an output that agrees.
+//
+// If only one build is compiled, its kernels' outputs have no sure layer, and hold partial results. Then only
+// what a layer multiplies with its weight must agree, and the rest is paired where it does.
 #pragma once
 
 #include "analyze/diff/numbers/outputs.h"
@@ -34,6 +37,9 @@ struct Half {
   const Side& side;
   const Process& process;
 };
+
+// Whether torch.compile has fused the kernels of one and not of the other.
+bool is_one_compiled(Half a, Half b);
 
 // In the order of A, and then what only B has. A's numbers are the expected ones.
 std::vector<Pair> pair_outputs(Half a, Half b, decode::Tolerance tolerance);

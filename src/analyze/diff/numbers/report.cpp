@@ -101,7 +101,7 @@ struct Doubt {
 };
 
 struct Report {
-  bool same = false;
+  bool same = false, is_one_compiled = false;
   std::string_view verdict;
   double rtol = 0, atol = 0;
   std::uint64_t compared = 0, differences = 0, intermediates = 0;
@@ -181,6 +181,7 @@ void add_processes(Half a, Half b, decode::Tolerance tolerance, Report& report) 
   using enum Pair::Outcome;
   std::optional<Parting> first;
   std::vector<LayerRow> layers;
+  report.is_one_compiled |= is_one_compiled(a, b);
   for (const Pair& pair : pair_outputs(a, b, tolerance)) {
     if (pair.outcome > kIntermediate) add_doubt(pair, pair.a != nullptr ? a : b, report);
     report.intermediates += pair.outcome == kIntermediate ? 1 : 0;
@@ -211,8 +212,12 @@ Report report_of(const Side& a, const Side& b, decode::Tolerance tolerance) {
   for (const Side* side : {&a, &b}) {
     for (const std::string& flaw : side->flaws)
       report.unchecked.push_back({"incomplete", side->name + " " + flaw});
-    if (std::ranges::any_of(side->processes, &Process::is_filtered)) report.not_compared = {"filtered"};
   }
+  const auto has = [&](auto member) {
+    return std::ranges::any_of(a.processes, member) || std::ranges::any_of(b.processes, member);
+  };
+  if (has(&Process::trials)) report.not_compared.emplace_back("trials");
+  if (has(&Process::is_filtered)) report.not_compared.emplace_back("filtered");
   if (report.compared == 0 && report.unchecked.empty())
     report.unchecked.push_back({"empty", "no launch wrote a tensor"});
   report.same = !report.first && report.unchecked.empty();
@@ -288,7 +293,14 @@ std::string report_text(const Report& report, const Side& a, const Side& b) {
     text += fmt::format("Not compared: {} that only one build has, from which come outputs that agree.\n",
                         counted(report.intermediates, "intermediate", "intermediates"));
   }
-  return report.not_compared.empty() ? text : text + "Not compared: launches that a filter left out.\n";
+  if (report.is_one_compiled && !report.same)
+    text +=
+        "Only one run is compiled. Its fused kernels hold other partial results, so tensors are paired where "
+        "a layer multiplies with its weight, or where their numbers agree.\n";
+  for (const std::string_view what : report.not_compared)
+    text += what == "trials" ? "Not compared: launches of an autotuner, or of torch.compile itself.\n"
+                             : "Not compared: launches that a filter left out.\n";
+  return text;
 }
 
 }  // namespace
