@@ -642,11 +642,24 @@ def test_sass_may_go_backwards_from_a_lone_end(mock, launch, right, kind, has_ne
         ("'add_bias', first, result, data, bytes([1])", True),
         ("'blend', first, result, data, struct.pack('f', 0)", False),
         ("'blend', first, result, data, struct.pack('f', 2)", True),
+        ("'shift', first, data, result, 0", True),
     ],
 )
 def test_a_freed_pointer_that_sass_may_not_use_is_no_error(mock, launch, is_used):
     run = trace(mock, f"call('cuMemFree_v2', data)\nrun({launch})\n", image="streams.cubin")
     assert [each["kind"] for each in errors_in(run.records)] == ["stale_pointer"] * is_used
+
+
+@pytest.mark.parametrize("kernel", ["consume_past_cache", "subtract_neighbour"])
+def test_sass_that_tests_no_flag_and_goes_forwards_has_its_race(mock, kernel):
+    body = f"""
+    pool = allocate(2 * BYTES)
+    left, right = tensor(at(pool, 0)), tensor(at(pool, BYTES))
+    copy('HtoD', right, pinned(), on=first)
+    run('{kernel}', second, right, result)
+    """
+    run = trace(mock, TENSORS + body.rstrip(" "), image="streams.cubin")
+    assert [each["kind"] for each in errors_in(run.records)] == ["race"]
 
 
 def test_a_copy_is_not_taken_for_a_kernel(mock):

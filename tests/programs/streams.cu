@@ -130,3 +130,15 @@ __global__ void consume_if_flag(const volatile int* flag, const float* in, float
 __global__ void consume_if_atomic(int* flag, const float* in, float* out) {
   if (atomicAdd(flag, 0) != 0) out[thread_index()] = in[thread_index()];
 }
+
+__global__ void consume_past_cache(const float* in, float* out) {
+  out[thread_index()] = __ldcg(in + thread_index());
+}
+
+__global__ void shift(const float* in, float* out, int offset) {
+  out[thread_index()] = in[thread_index() + offset];
+}
+
+__global__ void subtract_neighbour(const float* in, float* out) {
+  if (thread_index() > 0) out[thread_index()] = in[thread_index()] - in[thread_index() - 1];
+}

@@ -41,6 +41,9 @@ SYMBOLS = {
     "blend": "_Z5blendPfPKff",
     "consume_if_flag": "_Z15consume_if_flagPVKiPKfPf",
     "consume_if_atomic": "_Z17consume_if_atomicPiPKfPf",
+    "consume_past_cache": "_Z18consume_past_cachePKfPf",
+    "shift": "_Z5shiftPKfPfi",
+    "subtract_neighbour": "_Z18subtract_neighbourPKfPf",
 }
 CODE = image(os.environ.get("TEST_STREAMS_IMAGE", "streams.fatbin"))
 kernels = {name: load(symbol, CODE) for name, symbol in SYMBOLS.items()}

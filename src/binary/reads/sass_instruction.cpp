@@ -352,9 +352,9 @@ class Decoder {
 // The registers that hold the complement of a number, and so -1 - index.
 using Complements = std::bitset<kUniformRegisters>;
 
-// Whether the instruction makes an address of such a register, or by a negative offset or step.
+// Whether the instruction makes an address of such a register, or by a negative step.
 bool goes_backwards(__uint128_t bits, Complements& complements) {
-  constexpr unsigned kLea = 0x011, kLop3 = 0x012, kWideImad = 0x025, kLdg = 0x181, kStg = 0x186;
+  constexpr unsigned kLea = 0x011, kLop3 = 0x012, kWideImad = 0x025;
   const auto opcode = static_cast<unsigned>(bits % kOpcodes.size());
   const auto byte_at = [&](unsigned first) { return static_cast<std::uint8_t>(bits >> first); };
   const bool is_negative = (bits >> 63 & 1) != 0, has_immediate = (bits >> 9 & 7) == kSecondIsImmediate;
@@ -366,8 +366,7 @@ bool goes_backwards(__uint128_t bits, Complements& complements) {
   // The complement may also come after the scaling, as an exclusive or with minus the element's size.
   const bool flips_offset = opcode == kLop3 && has_immediate && byte_at(72) == 0x3C &&
                             static_cast<std::uint32_t>(bits >> 32) >= 0xFFFFFF00;
-  return scales_complement || flips_offset ||
-         (is_negative && (opcode == kLdg || opcode == kStg || (opcode == kWideImad && has_immediate)));
+  return scales_complement || flips_offset || (is_negative && opcode == kWideImad && has_immediate);
 }
 
 }  // namespace
@@ -392,6 +391,8 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
   Habits habits;
   bool has_atomic = false;
   Complements complements;
+  // Of loads and of stores. A stencil has offsets of both signs.
+  std::array<bool, 2> has_negative_offset{}, has_other_offset{};
   std::optional<std::int64_t> last_poll;
   for (std::size_t at = 0; is_known_architecture(architecture) && at + kInstructionBytes <= code.size();
        at += kInstructionBytes) {
@@ -407,9 +408,15 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
         has_atomic || opcode == kFence || (is_strong && (opcode == kStore || opcode == kStoreGlobal));
     const bool is_load = opcode == kLoad || opcode == kLoadGlobal;
     const bool has_no_operand = static_cast<std::uint8_t>(bits >> 32) == UINT8_MAX;  // As atomicAdd(flag, 0).
-    habits.may_poll |= (is_strong && is_load) || (opcode == kAtomicGlobal && has_no_operand);
+    // Only STRONG.SYS, since __ldcg is strong too.
+    const bool is_volatile = is_load && scope == (architecture >= 80 ? 10 : 11);
+    habits.may_poll |= is_volatile || (opcode == kAtomicGlobal && has_no_operand);
     habits.may_go_backwards |= goes_backwards(bits, complements);
-    if (is_atomic) last_poll = at;
+    if (opcode == kLoadGlobal || opcode == kStoreGlobal)
+      ((bits >> 63 & 1) != 0 ? has_negative_offset : has_other_offset)[is_load ? 0 : 1] = true;
+    constexpr unsigned kAlwaysTrue = 7;
+    habits.has_conditions |= (bits >> 12) % 8 != kAlwaysTrue;
+    if (is_atomic || (is_strong && is_load)) last_poll = at;
     if (last_poll && kOpcodes[opcode].operation == kBranch) {
       habits.may_poll |= static_cast<std::int64_t>(at + kInstructionBytes) +
                              decode(code.subspan(at), architecture).distance <=
@@ -417,6 +424,8 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
     }
   }
   habits.stores_plainly &= !has_atomic;
+  for (const std::size_t kind : {0, 1})
+    habits.may_go_backwards |= has_negative_offset[kind] && !has_other_offset[kind];
   return habits;
 }
 

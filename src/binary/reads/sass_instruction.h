@@ -91,10 +91,11 @@ Instruction decode(Bytes code, std::uint32_t architecture);
 // What code does with global memory.
 struct Habits {
   bool stores_plainly = false;  // It stores, and has no atomics.
-  bool may_poll = false;        // It loads what others store meanwhile, or has an atomic in a loop.
+  bool may_poll = false;        // It has a volatile load, or a strong one or an atomic in a loop.
   bool may_signal = false;      // It has a fence, an atomic, or a store that others see at once.
-  bool may_go_backwards =
-      false;  // It has what `end[-1 - index]` becomes: a complement, or a negative offset or step.
+  bool has_conditions = false;  // Some instruction has a guard.
+  // It has what `end[-1 - index]` becomes: a complement, a negative step, or only negative offsets.
+  bool may_go_backwards = false;
 };
 
 // None for an unknown architecture.

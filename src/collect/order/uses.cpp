@@ -390,10 +390,10 @@ class LaunchUses {
   }
 
   // With this launch's other arguments.
-  bool may_load(const Binding& binding) const {
+  bool may_load(std::uint32_t offset) const {
     const KernelUses* code = launch_.kernel->uses.get();
     return code == nullptr || !code->sass_reads ||
-           code->sass_reads->uses(launch_.params).at(binding.offset) != binary::Use::kNone;
+           code->sass_reads->uses(launch_.params).at(offset) != binary::Use::kNone;
   }
 
   // Such as `has_bias = false` or `beta = 0`, in a kernel that has other memory to work on.
@@ -401,14 +401,17 @@ class LaunchUses {
     bool has_zero = false;
     launch_.for_each_leaf([&](const decode::Field& field) {
       has_zero |= !field.is_pointer() && field.size <= sizeof(std::uint64_t) &&
-                  decode::load_unsigned(&launch_.params[field.offset], field.size) == 0;
+                  decode::load_unsigned(&launch_.params[field.offset], field.size) == 0 &&
+                  may_load(field.offset);
     });
-    return has_zero && launch_.bindings.size() > 1;
+    const KernelUses* code = launch_.kernel->uses.get();
+    return has_zero && launch_.bindings.size() > 1 &&
+           (code == nullptr || !code->sass_reads || code->sass.has_conditions);
   }
 
   void add_by_signature(const Given& given) {
     const bool is_freed = given.binding.buffer.is_freed;
-    if (is_freed && !may_load(given.binding)) return;
+    if (is_freed && !may_load(given.binding.offset)) return;
     if (given.field.size != decode::kAddressSize || is_just_behind_another(given) || may_be_end(given))
       return add(given, {given.pointer, 1}, given.access, Use::kMaybe);
     const std::string_view doubt = may_be_lone_end(given)          ? Use::kEnd

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "shim/link/connection.h"
-#include "shim/state/driver.h"
+#include "shim/probes/marks.h"
 
 namespace kspy::shim {
 
@@ -26,6 +26,7 @@ Word word_of(Argument argument, CUresult result) {
 // Sends a call's status and arguments once it has returned. src/collect/calls.cpp decodes them.
 template <std::uint64_t Id, Option When, typename... Arguments>
 void report_call(CUresult result, Arguments... arguments) {
+  if (Id == wire::call_id("cuMemMap")) note_unmappable_memory();
   wire::RingWriter* ring = active_ring();
   if (ring == nullptr || (When != kAlways && !(ring->collector().*When))) return;
   const wire::CallEvent event{Id, wire::read_ticks(ring->collector().tick_source), thread_id(), result};

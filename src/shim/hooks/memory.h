@@ -53,6 +53,7 @@ inline void allocate_pitched(Succeeded call, const std::uint64_t* address, const
 }
 
 inline void allocate_async(Succeeded call, const std::uint64_t* address, std::size_t size, CUstream stream) {
+  note_unmappable_memory();
   note_other_work();
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   stream = explicit_stream(stream, call.null_means);
@@ -87,12 +88,10 @@ inline CUresult release(Real real, std::uint64_t address) {
 inline CUresult release_async(Real real, std::uint64_t address, CUstream stream) {
   stream = explicit_stream(stream, real.null_means);
   report_order(real.symbol, OrderCall::kFree, stream, address);
-  note_free_without_wait();
   return give_back(real, {address, 0, wire::MemoryChange::kFreed}, stream);
 }
 
 inline CUresult unmap(Real real, std::uint64_t address, std::size_t size) {
-  note_free_without_wait();
   return give_back(real, {address, size, wire::MemoryChange::kUnmapped});
 }
 

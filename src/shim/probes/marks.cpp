@@ -36,7 +36,7 @@ void note_memset(CUstream stream) {
   if (can_memsets_fault || own_latest.stream != stream || own_latest.lane != latest_lane) note_other_work();
 }
 
-void note_free_without_wait() {
+void note_unmappable_memory() {
   if (!can_memsets_fault) can_memsets_fault = true;
 }
 

@@ -17,8 +17,9 @@ void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream st
 void note_other_work();
 
 // The same for a memset. Right behind a launch on its stream it waits for nothing else, and so needs no mark
-// unless it can fault. The driver checks its range, so that takes memory that goes away while it is queued.
+// unless it can fault. The driver checks its range, so that takes memory that can go away while it is queued:
+// a pool's or a mapping's.
 void note_memset(CUstream stream);
-void note_free_without_wait();
+void note_unmappable_memory();
 
 }  // namespace kspy::shim
