@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kFlushEvery = 20 * kMillisecond;
 constexpr std::int64_t kBlockedCommandWaits = 100 * kMillisecond;
 // --kill must end a program whose last launch hangs, too. A watched launch gives up sooner by itself.
-std::int64_t mid_launch_limit() { return wire::stream_wait_limit() + 5 * kSecond; }
+std::int64_t mid_launch_limit() { return wire::stream_wait_limit(patience()) + 5 * kSecond; }
 
 // A process that has been idle for this long is watched by the main thread, along with all the others.
 constexpr std::int64_t kDozeAfter = kSecond;

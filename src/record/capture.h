@@ -14,7 +14,7 @@ namespace kspy::record {
 // The second has pieces with `rows`. A capture that cannot have those keeps the first.
 constexpr int kFirstCaptureFormat = 1, kCaptureFormat = 2;
 // In all of a capture's pieces that have `rows`.
-constexpr std::uint64_t kMaxPackedRows = std::uint64_t{1} << 22;
+constexpr std::uint64_t kMaxPackedRows = std::uint64_t{1} << 20;
 
 // Whether a word could point to a GPU's memory or code, or to the host's.
 constexpr bool could_be_address(std::uint64_t word) { return word >> 32 != 0 && word >> 48 == 0; }
@@ -46,7 +46,7 @@ struct Piece : Range {
     field("pitch", &Piece::pitch, kIfSet,
           "Its bytes are that many equal rows, which begin `pitch` bytes apart on the GPU. A result with "
           "such a "
-          "piece has no other, and stands for those rows");
+          "piece has no other, and stands for those rows. A capture has at most 1,048,576 such rows");
   }
 };
 

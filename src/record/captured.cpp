@@ -151,7 +151,7 @@ class CapturedProcess {
       check(piece);
       require<&Piece::at>(piece.at <= kMaxSize);
       if (!piece.rows) continue;
-      require<&Piece::rows>(piece.rows > 0U && piece.size % *piece.rows == 0 &&
+      require<&Piece::rows>(piece.rows > 0U && piece.rows <= piece.size && piece.size % *piece.rows == 0 &&
                             piece.size <= kMaxPackedBytes && *piece.rows <= kMaxPackedRows - packed_rows_);
       require<&Piece::pitch>(piece.pitch >= piece.size / *piece.rows && piece.pitch <= UINT32_MAX);
       packed_rows_ += *piece.rows;

@@ -183,9 +183,9 @@ class CodeReach {
     if (work_left_ <= 0) return std::nullopt;
     std::vector<std::optional<ByteRange>> found(uses_.size());
     for (std::size_t index = 0; index < found.size(); ++index) {
-      // A pointer that seems unused may have come back by a way that is not followed.
-      const auto& [seen, bound, is_lost] = uses_[index];
-      if (!is_lost && (bound.size > 0 || !has_unknown_pointer_)) found[index] = bound;
+      // A pointer that is stored, or seems unused, may have come back by a way that is not followed.
+      const auto& [seen, bound, is_lost, is_stored] = uses_[index];
+      if (!is_lost && ((bound.size > 0 && !is_stored) || !has_unknown_pointer_)) found[index] = bound;
     }
     return found;
   }
@@ -198,6 +198,7 @@ class CodeReach {
     ByteRange seen;   // By boxes that could not be more exact.
     ByteRange bound;  // Of all. It may be a little wider.
     bool is_lost = false;
+    bool is_stored = false;  // In global memory.
   };
 
   Registers start_of(const wire::Shape& shape, const Box& box) {
@@ -322,6 +323,10 @@ class CodeReach {
 
   std::uint8_t carry_out(const PtxStep& step, std::uint8_t doubt) {
     const Interval& source = registers_[step.sources[0]];
+    if (step.op == PtxStep::kEscape && step.is_data && source.pointer >= 0) {
+      uses_[static_cast<std::size_t>(source.pointer)].is_stored = true;
+      return 0;
+    }
     if (step.op == PtxStep::kEscape) return lose(source), 0;
     if (step.op == PtxStep::kAccess) return access(step, source, doubt);
     if (step.op == PtxStep::kLoadParam && source.is_in_params && source.spread > 0) {

@@ -11,7 +11,7 @@ constexpr std::size_t kMaxDetailBytes = wire::kMaxReplyBytes - sizeof(wire::Orde
 }  // namespace
 
 std::string describe_failure(std::int32_t status) {
-  const std::int64_t seconds = wire::stream_wait_limit() / kSecond;
+  const std::int64_t seconds = wire::stream_wait_limit(wire::read_patience().value_or(0)) / kSecond;
   if (status == wire::kWaitTimedOut) return fmt::format("the stream did not finish within {} s", seconds);
   if (status == wire::kNoTurn)
     return fmt::format("another thread's call did not return within {} s", seconds);

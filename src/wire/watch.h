@@ -23,8 +23,7 @@ namespace kspy::wire {
 constexpr std::int64_t kWaitLimit = 10 * kSecond;
 
 // For the program's own kernels. A patience beyond the default says that those are long.
-inline std::int64_t stream_wait_limit() {
-  const std::int64_t patience = read_patience().value_or(kDefaultPatience);
+constexpr std::int64_t stream_wait_limit(std::int64_t patience) {
   return patience > kDefaultPatience ? patience : kWaitLimit;
 }
 

@@ -103,6 +103,7 @@ TEST(CodeReach, GivesNoBoundThatItCannotShow) {
            "mov.u64 %rd4, %rd1; L: ld.global.u32 %r5, [%rd4]; add.s64 %rd4, %rd4, 4; setp.ne.s32 %p1, %r5, "
            "0; @%p1 bra L;",
            "st.local.u64 [%rd7], %rd1;",
+           "st.global.u64 [%rd1], %rd1; ld.global.u64 %rd4, [%rd1]; ld.global.u8 %r5, [%rd4+9999];",
            "ld.param.u32 %r5, [p]; st.local.u32 [%rd7], %r5; st.global.u8 [%rd1], 0;",
            "st.local.f64 [%rd7], %rd1; ld.local.u64 %rd4, [%rd7]; st.global.u8 [%rd4], 0;",
            "ld.global.u64 %rd4, [%rd8]; setp.eq.s32 %p1, %r1, 9; @%p1 mov.u64 %rd4, %rd1; st.global.u8 "

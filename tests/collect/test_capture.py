@@ -491,6 +491,13 @@ def test_a_capture_of_format_2(mock):
     ]
     log = mock.folder / "cap/log.jsonl"
     whole = log.read_text()
-    for field, value in [("rows", 0), ("rows", 5), ("rows", 1 << 40), ("pitch", 1), ("pitch", 1 << 50)]:
+    for field, value in [
+        ("rows", 0),
+        ("size", 0),
+        ("rows", 5),
+        ("rows", 1 << 40),
+        ("pitch", 1),
+        ("pitch", 1 << 50),
+    ]:
         log.write_text(re.sub(f'"{field}":\\d+', f'"{field}":{value}', whole))
-        assert field in replay(mock, status=2).stderr
+        assert ("pitch" if field == "pitch" else "rows") in replay(mock, status=2).stderr

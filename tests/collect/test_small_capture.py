@@ -460,6 +460,20 @@ def test_a_late_first_match_in_a_backward_pass_has_its_node(pytorch):
     assert (late["op"], late["op_parents"]) == (observed["op"], observed["op_parents"])
 
 
+def test_a_node_of_pythons_never_rests(pytorch):
+    """It takes the GIL to say its name, which must not happen within a launch."""
+    source = """
+        class Ours(torch.autograd.Function):
+            forward = staticmethod(lambda _, y: y.clone())
+            backward = staticmethod(lambda _, y: (kernel(x), y)[1])
+        for kernel in launch_on, launch_on, lambda x: scale_(x, 32):
+            pass_time(2100)
+            Ours.apply(model(x)).sum().backward()
+        """
+    run = capture_views(pytorch, RESTING + textwrap.dedent(source))
+    assert [each["op"] for each in run.launches] == ["OursBackward"] and "came late" not in run.stderr
+
+
 def test_only_the_operators_of_a_match_stay_observed(pytorch):
     source = """
         library_ = torch.library.Library("aten", "IMPL")
@@ -574,7 +588,8 @@ def capture_in_arena(tracer, body, count, grid, block):
           {body}
         }}"""
     source = f"""
-        walk, arena = load("walk", {compiled(code, "sm_75", "ptx")!r}), upload(floats(3) * (8 << 20))
+        walk = load("walk", {compiled(code, "sm_75", "ptx")!r})
+        arena = upload(floats(3) * (4 << 20) + floats(5) * (4 << 20))
         addresses = pointers([at(arena, 4096), at(arena, 1 << 24), {count}])
         call("cuLaunchKernel", walk, {grid}, 1, 1, {block}, 1, 1, 0, None, addresses, None)
         """
@@ -589,7 +604,8 @@ def test_ptx_bounds_what_all_threads_use_of_an_arena(driver, name):
     assert run.messages == [] and len(step["buffers"]) == 2
     for region, floats in zip(step["buffers"], [read, written], strict=True):
         assert region["size"] == 4 * floats
-    assert "steps that differ" not in replay(driver, status=None).stdout
+    # The mock does not run such a kernel, so it has no result there.
+    replay(driver, status=0 if driver.is_real else 3)
 
 
 def test_an_index_from_memory_keeps_all_of_an_arena(mock):

@@ -161,7 +161,7 @@ class PtxCompiler {
   void let_escape(const PtxInstruction& instruction, const PtxOperand& operand) {
     if (!instruction.has(".b64") && !instruction.has(".u64") && !instruction.has(".s64")) return;
     for (const std::string_view name : operand.names)
-      emit({.op = PtxStep::kEscape, .sources = {named(name)}});
+      emit({.op = PtxStep::kEscape, .is_data = instruction.has(".global"), .sources = {named(name)}});
   }
 
   std::uint32_t size_of_access(const PtxInstruction& instruction) {
@@ -207,8 +207,7 @@ class PtxCompiler {
       const PtxOperand& operand = operands[index];
       const int use = use_of_operand(instruction, index);
       if (!operand.is_address) {
-        // A pointer that is put into global memory is data for some later kernel.
-        index == 0 ? forget(operand) : instruction.has(".global") ? void() : let_escape(instruction, operand);
+        index == 0 ? forget(operand) : let_escape(instruction, operand);
       } else if (use != kNotUsed && !operand.names.empty() && (!is_private || instruction.opcode == "cp")) {
         program_.reads_flag |= reads_flag(instruction);
         emit({.op = use == kEscapes ? PtxStep::kEscape : PtxStep::kAccess,

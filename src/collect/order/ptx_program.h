@@ -55,6 +55,7 @@ struct PtxStep {
   Access access = kRead;
   bool is_guard_negated = false;
   bool may_poll = false;  // A load that is meant to see what other threads store meanwhile.
+  bool is_data = false;   // An escape into global memory, which is mostly meant for some later kernel.
   // Registers. Number 0 holds 0, and each literal has one.
   std::uint32_t guard = 0, result = 0;
   // An access has its address, its size, and what a compare-and-swap expects.

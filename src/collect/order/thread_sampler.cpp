@@ -126,7 +126,7 @@ class ThreadRun {
 
   void carry_out(const PtxStep& step, bool is_certain) {
     const PtxValue& source = registers_[step.sources[0]];
-    if (step.op == PtxStep::kEscape) return let_escape(source);
+    if (step.op == PtxStep::kEscape) return step.is_data ? void() : let_escape(source);
     if (step.op == PtxStep::kAccess) return access(step, source, is_certain);
     const PtxValue value = step.op == PtxStep::kLoadParam ? load(step, source) : evaluate(step);
     PtxValue& result = registers_[step.result];

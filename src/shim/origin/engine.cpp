@@ -28,6 +28,7 @@ struct LocalObservers {
 struct Engine {
   OnStart* on_start;
   BeginCall* begin_call;
+  std::uintptr_t library_begin, library_end;
   std::span<const std::byte> thread_main;
   void (*make_call)(Words call, std::uint8_t scope);
   void (*run_start_callbacks)(Words call);
@@ -54,12 +55,19 @@ void make_call_and_hide_step(Words call, std::uint8_t scope) {
   step.is_resting = are_operators_resting();
 }
 
+// A node of Python's takes the GIL to say its name, and a launch may be under a lock that the GIL's holder
+// wants.
+bool can_name_in_launch(Words node) {
+  const std::uintptr_t get_name = reinterpret_cast<const std::uintptr_t*>(node[0])[engine.name_index];
+  return get_name >= engine.library_begin && get_name < engine.library_end;
+}
+
 void start_step_and_evaluate(void* self, void* task, Words node, void* inputs, void* queue) {
   ThreadOrigin& origin = thread_origin();
   EngineStep& step = origin.engine_step;
   const Words call = std::exchange(step.hidden_call, nullptr);
   origin.hidden.node = nullptr;
-  if (call != nullptr && step.is_resting) {
+  if (call != nullptr && step.is_resting && can_name_in_launch(node)) {
     origin.hidden = {true, node, __builtin_dwarf_cfa(),
                      reinterpret_cast<const void*>(engine.evaluate_function)};
   } else if (call != nullptr) {
@@ -148,6 +156,8 @@ void spare_engine(const LoadedObject& library, OnStart* on_start, BeginCall* beg
   using namespace binary::torch_symbol;
   engine.on_start = on_start;
   engine.begin_call = begin_call;
+  engine.library_begin = library.begin();
+  engine.library_end = library.end();
   const std::vector<Import> imports = imports_of(library, [](std::string_view symbol) {
     return symbol == kMakeRecordFunction || symbol == kEvaluateFunction || symbol == kSizedDelete ||
            symbol == kSetLocalObservers;

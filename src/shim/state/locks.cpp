@@ -2,6 +2,7 @@
 #include "shim/state/locks.h"
 
 #include "shim/link/connection.h"
+#include "shim/link/startup.h"
 #include "wire/watch.h"
 
 namespace kspy::shim {
@@ -61,7 +62,7 @@ Turn::Turn(const wire::RingWriter* ring) {
   lock_ = std::unique_lock(turn_mutex, std::defer_lock);
   while (!was_refused_ && !lock_.try_lock_for(std::chrono::milliseconds(50))) {
     const std::int64_t since = turn_blocked_since;
-    was_refused_ = since != 0 && now_ns() - since > wire::stream_wait_limit();
+    was_refused_ = since != 0 && now_ns() - since > wire::stream_wait_limit(startup.patience);
   }
   if (lock_) ++depth_of(Lock::kTurn);
 }

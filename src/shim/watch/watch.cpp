@@ -5,6 +5,7 @@
 #include <set>
 
 #include "shim/link/connection.h"
+#include "shim/link/startup.h"
 #include "shim/origin/origin.h"
 #include "shim/probes/context.h"
 #include "shim/probes/scans.h"
@@ -146,8 +147,7 @@ std::int32_t wait_for_stream(CUstream stream) {
   if (known != CUDA_SUCCESS) return known;
   const StreamKey key = key_of(stream);
   const bool was_stuck = ColdSection().state<StuckStreams>().erase(key) > 0;
-  static const std::int64_t limit = wire::stream_wait_limit();
-  const std::int32_t status = poll_stream(stream, was_stuck ? 0 : limit);
+  const std::int32_t status = poll_stream(stream, was_stuck ? 0 : wire::stream_wait_limit(startup.patience));
   if (status == wire::kWaitTimedOut) ColdSection().state<StuckStreams>().insert(key);
   return status;
 }
