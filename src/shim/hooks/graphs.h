@@ -184,8 +184,7 @@ class GraphSnapshot {
       add_other(node, depth, kind_of_other(type));
     }
     if (!ring_.collector().takes_turns) return;
-    CUcontext current = nullptr;
-    driver().current_context(&current);
+    CUcontext current = current_context();
     needs_own_launch_ |= (only_orders(type) && type != CU_GRAPH_NODE_TYPE_EMPTY) ||
                          has_launch_order_edge(node) || (params.ctx != nullptr && params.ctx != current);
   }

@@ -36,8 +36,7 @@ inline void report_with_stack(wire::MemoryEvent event) {
 
 template <wire::MemoryChange Where>
 void add_memory(Succeeded, std::uint64_t address, std::size_t size) {
-  CUcontext context = nullptr;
-  driver().current_context(&context);
+  CUcontext context = current_context();
   if (Where == kOnHost) note_pinned(address, address + size);
   report_with_stack({address, size, Where, number_of(context)});
 }

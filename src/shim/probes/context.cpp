@@ -152,9 +152,7 @@ CUresult load_kernels(const char* ptx, std::initializer_list<std::pair<CUfunctio
 
 const ProbeContext* current_probe_context(const wire::RingWriter& ring) {
   const OwnWork own_work;
-  CUcontext context = nullptr;
-  driver().current_context(&context);
-  return find_or_prepare(ring, context);
+  return find_or_prepare(ring, current_context());
 }
 
 const ProbeContext* probe_context_of(const wire::RingWriter& ring, const wire::Call& call, CUstream stream) {

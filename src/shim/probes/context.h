@@ -64,8 +64,7 @@ class OwnWork : Scoped {
 class InContext : Scoped {
  public:
   explicit InContext(CUcontext context) {
-    CUcontext current = nullptr;
-    driver().current_context(&current);
+    CUcontext current = current_context();
     has_pushed_ = current != context && driver().push_context(context) == CUDA_SUCCESS;
   }
   ~InContext() {

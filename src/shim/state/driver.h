@@ -123,6 +123,13 @@ inline const Driver& driver() {
 // For hooks on the runtime: true once a call has reached the driver.
 inline bool has_driver() { return detail::found_driver.load(std::memory_order_acquire) != nullptr; }
 
+// Null if there is none.
+inline CUcontext current_context() {
+  CUcontext context = nullptr;
+  driver().current_context(&context);
+  return context;
+}
+
 void forget_unloaded_driver();
 
 // 90 for sm_90, or 0 if no device is current.

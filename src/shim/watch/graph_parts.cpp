@@ -38,8 +38,7 @@ CUresult add_kernel(CUgraphNode& added, CUgraph graph, const Nodes& before, cons
 CUresult add_transfer(CUgraphNode& added, CUgraph graph, const Nodes& before,
                       const wire::Transfer& transfer) {
   if (transfer.is_empty()) return driver().add_empty_node(&added, graph, before.data(), before.size());
-  CUcontext context = nullptr;
-  driver().current_context(&context);
+  CUcontext context = current_context();
   const wire::TransferSide &to = transfer.destination, &from = transfer.source;
   // The driver does not tell such a node's context. It was another if this one cannot reach the memory.
   const auto is_near = [](const wire::TransferSide& side) {

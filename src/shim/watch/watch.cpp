@@ -49,12 +49,6 @@ void load(Hasher& hasher) {
   if (hasher.kernel != nullptr) hasher.status = driver().allocate_host(&hasher.hashes, wire::kBulkBytes);
 }
 
-CUcontext current_context() {
-  CUcontext context = nullptr;
-  driver().current_context(&context);
-  return context;
-}
-
 // Makes the current context's tools on first use. That takes locks and can wait for the GPU, so it must come
 // before a conversation.
 ContextTools find_tools(bool needs_hasher) {
