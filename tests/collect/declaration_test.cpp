@@ -17,7 +17,7 @@ TEST(Declaration, GivesTypesAndNames) {
         const CArray<float16, 2, 1, 1> a, unsigned int n = 3, unsigned long, float w[]) { k(1); })";
   EXPECT_EQ(declared_params(source, "k"), (Declared{{"const float*", "u"},
                                                     {"double*", "v"},
-                                                    {"CArray<float16, 2, 1, 1>", "a"},
+                                                    {"const CArray<float16, 2, 1, 1>", "a"},
                                                     {"unsigned", "n"},
                                                     {"unsigned long", ""},
                                                     {}}));

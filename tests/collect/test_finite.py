@@ -623,13 +623,16 @@ def test_an_extern_c_kernel_has_the_types_of_nvrtcs_source(mock, element, dtype,
             struct float16 {{ short bits; }};
             template <class T, int N, bool, bool>
             struct CArray {{ T* data; long size, shape[N], strides[N]; }};
-            extern "C" __global__ void NAME(const float* x, CArray<{element}, 1, 1, 1> y) {{}}''')
-        x, y = upload(floats(-1, 4)), upload(floats(0, 0, 0, 0))
-        array = bytes(y) + struct.pack("3q", 2, 2, 4)
-        pretend(load("root", code), x, array, writes=[(y, bytes([255, 127] * 2))])
+            extern "C" __global__ void NAME(
+                const float* x, CArray<{element}, 1, 1, 1> y, const CArray<{element}, 1, 0, 1> z) {{}}''')
+        x, y, z = upload(floats(-1, 4)), upload(floats(0, 0, 0, 0)), upload(floats(0, 0, 0, 0))
+        arrays = [bytes(each) + struct.pack("3q", 2, 2, 4) for each in (y, z)]
+        pretend(load("root", code), x, *arrays, writes=[(y, bytes([255, 127] * 2))])
         """
     run = check(mock, source)
     (finding,) = errors_in(run.records)
     assert f"root made {nans} NaN" in finding["message"], finding
-    assert [argument["name"] for argument in run.launches[0]["args"]] == ["x", "y"]
+    assert [argument["name"] for argument in run.launches[0]["args"]] == ["x", "y", "z"]
+    (kernel,) = of_type(run.records, "kernel")
+    assert [each["offset"] for each in kernel["read_only"]] == [0, 40]
     assert dtype in finding["details"][0] and "from -1 to 4" in finding["details"][1], finding

@@ -31,7 +31,8 @@ bool is_one_of(std::string_view token, std::initializer_list<std::string_view> w
 
 DeclaredParam read_declared(SourceTokens tokens, const std::set<std::string_view>& macros) {
   std::vector<std::string_view> words;
-  const bool is_pointer = std::ranges::count(tokens, "*") > 0;
+  // CuPy marks its inputs by a const array.
+  const bool is_pointer = std::ranges::count(tokens, "*") + std::ranges::count(tokens, "CArray") > 0;
   for (const std::string_view token : tokens) {
     if (token == "=") break;
     const bool is_about_copy = token == "const" && (!is_pointer || (!words.empty() && words.back() == "*"));
