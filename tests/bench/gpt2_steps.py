@@ -1,7 +1,7 @@
 """The training step of GPT-2, with tracing switched on and off in turn.
 
-Usage: gpt2_steps.py libtracing_switch.so PAIRS [kspy's option]. Prints each pair's milliseconds, on and then
-off.
+Usage: gpt2_steps.py libtracing_switch.so PAIRS [observer]. Prints each pair's milliseconds, on and then off.
+With `observer` it also switches the one that kspy has added to PyTorch.
 """
 
 import ctypes
@@ -21,6 +21,6 @@ step = warm_timer("gpt2")
 for pair in range(int(sys.argv[2])):
     first = step()
     switch_tracing()
-    if "--ops" in sys.argv:
+    if "observer" in sys.argv:
         switch_observer[pair % 2](FIRST_OBSERVER)
     print(*[first, step()][:: -1 if pair % 2 else 1])

@@ -131,22 +131,31 @@ class Bench:
                 pairs = [server.ask(kind) for _ in range(2 * self.rounds)]
                 report(kind, interval([off for _, off in pairs]), interval([on - off for on, off in pairs]))
 
-    def gpt2(self, *options: str) -> None:
+    def gpt2(self, way: str = PLAIN, has_observer: bool = False) -> None:
         steps: Command = [sys.executable, HERE / "gpt2_steps.py", self.switch, str(25 * self.rounds)]
-        lines = output_of([*self.kspy, *options, "env", self.switch_offsets(), *steps, *options]).splitlines()
-        pairs = [[float(word) for word in line.split()] for line in lines]
+        command = [*self.way(way), "env", self.switch_offsets(), *steps, *["observer"] * has_observer]
+        pairs = [[float(word) for word in line.split()] for line in output_of(command).splitlines()]
         report("GPT-2 step, within one process", "ms with tracing off", "% added by kspy")
         added = [100 * (on / off - 1) for on, off in pairs]
-        report(" ".join(options), interval([off for _, off in pairs], 2), interval(added, 2))
+        report(way, interval([off for _, off in pairs], 2), interval(added, 2))
 
     def locate(self) -> None:
         self.gpt2("--locate")
 
-    def ops(self) -> None:
-        self.gpt2("--ops")
-
     def stack(self) -> None:
         self.gpt2("--stack")
+
+    def ops(self) -> None:
+        self.gpt2("--ops", has_observer=True)
+
+    def tensors(self) -> None:
+        self.gpt2("--tensors", has_observer=True)
+
+    def unselected(self) -> None:
+        self.gpt2(UNSELECTED, has_observer=True)
+
+    def time_beside_cupti(self) -> None:
+        self.steps("gpt2", ["--time", CUPTI], copies=6)
 
     def times(self) -> None:
         """In separate runs, since CUPTI serves one client."""
@@ -208,6 +217,9 @@ def main() -> None:
         "switched_storms",
         "gpt2",
         "ops",
+        "tensors",
+        "unselected",
+        "time_beside_cupti",
         "stack",
         "locate",
         "times",

@@ -171,7 +171,7 @@ def replay(page):
     )
     provide(page, "train.py", "docs/train.py")
     page.run("--kernel", fill={"rmsnorm": "softmax"})
-    page.shell("kspy replay norm", "replayed 1 launch and", MATCHES)
+    page.shell("kspy replay norm", "replayed 1 launch and", "results match")
 
 
 def command_line(page):
