@@ -524,10 +524,7 @@ def test_a_memset_of_freed_memory_is_a_candidate_until_it_has_ended(mock, is_fre
     [
         ("memset(other)", 1),
         ("memset(stream)", 2),
-        (
-            "call('cuMemAllocAsync', byref(c_void_p()), c_size_t(64), stream), steps(1, on=other), memset(other)",
-            2,
-        ),
+        ("make('cuMemAllocAsync', c_size_t(64), stream), steps(1, on=other), memset(other)", 2),
     ],
 )
 def test_a_memset_gets_a_mark_only_if_it_can_wait_or_fault(mock, between, marks):
