@@ -369,6 +369,18 @@ bool goes_backwards(__uint128_t bits, Complements& complements) {
   return scales_complement || flips_offset || (is_negative && opcode == kWideImad && has_immediate);
 }
 
+// Whether all loads, or all stores, have negative offsets. A stencil has offsets of both signs.
+class OffsetSigns {
+ public:
+  void add(__uint128_t bits, bool is_load) {
+    ((bits >> 63 & 1) != 0 ? has_negative_ : has_other_).set(is_load ? 0 : 1);
+  }
+  bool are_only_negative() const { return (has_negative_ & ~has_other_).any(); }
+
+ private:
+  std::bitset<2> has_negative_, has_other_;
+};
+
 }  // namespace
 
 bool is_known_architecture(std::uint32_t architecture) {
@@ -391,8 +403,8 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
   Habits habits;
   bool has_atomic = false;
   Complements complements;
-  // Of loads and of stores. A stencil has offsets of both signs.
-  std::array<bool, 2> has_negative_offset{}, has_other_offset{};
+  OffsetSigns offsets;
+  const unsigned system_scope = architecture >= 80 ? 10 : 11;
   std::optional<std::int64_t> last_poll;
   for (std::size_t at = 0; is_known_architecture(architecture) && at + kInstructionBytes <= code.size();
        at += kInstructionBytes) {
@@ -409,11 +421,10 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
     const bool is_load = opcode == kLoad || opcode == kLoadGlobal;
     const bool has_no_operand = static_cast<std::uint8_t>(bits >> 32) == UINT8_MAX;  // As atomicAdd(flag, 0).
     // Only STRONG.SYS, since __ldcg is strong too.
-    const bool is_volatile = is_load && scope == (architecture >= 80 ? 10 : 11);
+    const bool is_volatile = is_load && scope == system_scope;
     habits.may_poll |= is_volatile || (opcode == kAtomicGlobal && has_no_operand);
     habits.may_go_backwards |= goes_backwards(bits, complements);
-    if (opcode == kLoadGlobal || opcode == kStoreGlobal)
-      ((bits >> 63 & 1) != 0 ? has_negative_offset : has_other_offset)[is_load ? 0 : 1] = true;
+    if (opcode == kLoadGlobal || opcode == kStoreGlobal) offsets.add(bits, is_load);
     constexpr unsigned kAlwaysTrue = 7;
     habits.has_conditions |= (bits >> 12) % 8 != kAlwaysTrue;
     if (is_atomic || (is_strong && is_load)) last_poll = at;
@@ -424,8 +435,7 @@ Habits habits_of(Bytes code, std::uint32_t architecture) {
     }
   }
   habits.stores_plainly &= !has_atomic;
-  for (const std::size_t kind : {0, 1})
-    habits.may_go_backwards |= has_negative_offset[kind] && !has_other_offset[kind];
+  habits.may_go_backwards |= offsets.are_only_negative();
   return habits;
 }
 
