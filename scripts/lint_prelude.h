@@ -25,6 +25,8 @@ void __threadfence_system();
 int __any_sync(unsigned lanes, int predicate);
 template <typename T>
 T __shfl_xor_sync(unsigned lanes, T value, int distance);
+template <typename T>
+T __ldcg(const T* address);
 // NOLINTEND(bugprone-reserved-identifier)
 template <typename T>
 cudaError_t cudaFuncSetAttribute(T* kernel, cudaFuncAttribute attribute, int value);
