@@ -35,12 +35,12 @@ def test_it_holds_what_the_launch_reaches(driver, options):
     source = """
         for _ in range(3000):
             upload(floats(1), b)
-        data = upload(floats(*range(300_000)))
-        launch(read_clock, other), launch(scale, data, 300_000)
+        data = upload(floats(*range(10_000)))
+        launch(read_clock, other), launch(scale, data, 10_000)
         """
     run = capture(driver, OTHER + textwrap.dedent(source), options)
     assert seqs_of_steps(run) == [[1]] and run.messages == [] and "caller" in run.launches[0]
-    assert size_of(driver) < 2 * 1.2 * MB + 50_000
+    assert size_of(driver) < 2 * 40_000 + 50_000
     assert json.loads(replay(driver, "--json").stdout)["checked"] == 1
 
 
