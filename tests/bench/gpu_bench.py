@@ -7,13 +7,14 @@ import argparse
 import contextlib
 import functools
 import json
+import operator
 import os
 import random
 import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from subprocess import PIPE, Popen
 from time import sleep
@@ -37,6 +38,21 @@ UNSELECTED = "--capture --kernel=none"
 CHECKS = ["--locate", "--check-finite", "--check-bounds", BLOCKING]
 STORMS = ("launch_storm", "threads", "large", "changing", "graph")
 CORES = sorted(os.sched_getaffinity(0))
+Times = list[list[float]]  # Of each process of one way, in each round.
+
+
+def compared(times: Times, base: Times, difference: Callable[[float, float], float]) -> list[float]:
+    """A process keeps its own speed through all rounds, so where there are several, each is one sample."""
+    pairs = [list(map(difference, own, other)) for own, other in zip(times, base, strict=True)]
+    return pairs[0] if len(pairs) == 1 else list(map(statistics.median, pairs))
+
+
+def alone(times: Times) -> list[float]:
+    return compared(times, times, lambda time, _: time)
+
+
+def percent_added(time: float, base: float) -> float:
+    return 100 * (time / base - 1)
 
 
 class Server:
@@ -96,31 +112,35 @@ class Bench:
             ]
             yield list(map(Server, names, processes))
 
-    def take_turns(self, servers: list[Server], request: str) -> dict[str, list[float]]:
-        """For each way and round, the median of its processes."""
+    def take_turns(self, servers: list[Server], request: str) -> dict[str, Times]:
         for server in servers:
             server.pin(CORES if request == "threads" else CORES[-1:])
-        times: dict[str, list[float]] = {server.name: [] for server in servers}
+        own: dict[Server, list[float]] = {server: [] for server in servers}
         for _ in range(self.rounds):
-            answers = [(each.name, each.ask(request)[0]) for each in random.sample(servers, len(servers))]
-            for name, own in times.items():
-                own.append(statistics.median(time for whose, time in answers if whose == name))
-        return times
+            for server in random.sample(servers, len(servers)):
+                own[server].append(server.ask(request)[0])
+        return {
+            name: [own[each] for each in servers if each.name == name] for name in (s.name for s in servers)
+        }
 
     def switch_offsets(self) -> str:
         symbols = [line.split(" ", 2) for line in output_of(["nm", "-C", self.library]).splitlines()]
         address = {symbol[-1]: symbol[0] for symbol in symbols}
-        names = ("kspy::shim::detail::hot", "kspy::shim::(anonymous namespace)::phase")
+        private = ("phase", "subscriber", "cupti_library")
+        names = (
+            "kspy::shim::detail::hot",
+            *(f"kspy::shim::(anonymous namespace)::{name}" for name in private),
+        )
         return "TRACING_SWITCH=" + " ".join(str(int(address[name], 16)) for name in names)
 
     def storms(self) -> None:
-        ways = [PLAIN, CUPTI, UNSELECTED]
+        ways = [PLAIN, CUPTI]
         report("ns", "untraced", *(f"added by {name}" for name in ways))
-        with self.servers(["untraced", *ways] * 3, [self.programs / "storms"]) as servers:
+        with self.servers(["untraced", *ways] * 15, [self.programs / "storms"]) as servers:
             for kind in STORMS:
                 untraced, *traced = self.take_turns(servers, kind).values()
-                added = ([time - base for time, base in zip(each, untraced, strict=True)] for each in traced)
-                report(kind, interval(untraced), *map(interval, added))
+                added = (compared(each, untraced, operator.sub) for each in traced)
+                report(kind, interval(alone(untraced)), *map(interval, added))
 
     def switched_storms(self) -> None:
         report("ns, within one process", "tracing off", "added by kspy")
@@ -131,12 +151,12 @@ class Bench:
                 pairs = [server.ask(kind) for _ in range(2 * self.rounds)]
                 report(kind, interval([off for _, off in pairs]), interval([on - off for on, off in pairs]))
 
-    def gpt2(self, way: str = PLAIN, has_observer: bool = False) -> None:
+    def gpt2(self, way: str = PLAIN, switched: str = "hooks") -> None:
         steps: Command = [sys.executable, HERE / "gpt2_steps.py", self.switch, str(25 * self.rounds)]
-        command = [*self.way(way), "env", self.switch_offsets(), *steps, *["observer"] * has_observer]
+        command = [*self.way(way), "env", self.switch_offsets(), *steps, switched]
         pairs = [[float(word) for word in line.split()] for line in output_of(command).splitlines()]
         report("GPT-2 step, within one process", "ms with tracing off", "% added by kspy")
-        added = [100 * (on / off - 1) for on, off in pairs]
+        added = [percent_added(on, off) for on, off in pairs]
         report(way, interval([off for _, off in pairs], 2), interval(added, 2))
 
     def locate(self) -> None:
@@ -146,16 +166,20 @@ class Bench:
         self.gpt2("--stack")
 
     def ops(self) -> None:
-        self.gpt2("--ops", has_observer=True)
+        self.gpt2("--ops", "hooks,observer")
 
     def tensors(self) -> None:
-        self.gpt2("--tensors", has_observer=True)
+        self.gpt2("--tensors", "hooks,observer")
 
     def unselected(self) -> None:
-        self.gpt2(UNSELECTED, has_observer=True)
+        self.gpt2(UNSELECTED, "hooks,observer")
+
+    def time_callbacks(self) -> None:
+        """What --time adds to a plain trace and to CUPTI's activity tracing, which both stay on."""
+        self.gpt2("--time", "callbacks")
 
     def time_beside_cupti(self) -> None:
-        self.steps("gpt2", ["--time", CUPTI], copies=6)
+        self.steps("gpt2", ["--time", CUPTI], copies=9)
 
     def times(self) -> None:
         """In separate runs, since CUPTI serves one client."""
@@ -177,12 +201,11 @@ class Bench:
             times = self.take_turns(servers, "3")
         report(model, "ms", "% added")
         for name, own in times.items():
-            added = [100 * (time / base - 1) for time, base in zip(own, times["untraced"], strict=True)]
-            report(name, interval(own, 2), interval(added, 1))
+            added = compared(own, times["untraced"], percent_added)
+            report(name, interval(alone(own), 2), interval(added, 1))
 
     def options(self) -> None:
-        ways = [PLAIN, "--tensors", "--time", CUPTI, "--check", UNSELECTED, "--capture --layer=none"]
-        self.steps("gpt2", ways, copies=3)
+        self.steps("gpt2", ["--locate", "--check", "--capture --layer=none"], copies=6)
 
     def peers(self) -> None:
         self.steps("gpt2", ["--locate", BLOCKING, "--check", "TORCH_CUDA_SANITIZER=1"], copies=1)
@@ -219,6 +242,7 @@ def main() -> None:
         "ops",
         "tensors",
         "unselected",
+        "time_callbacks",
         "time_beside_cupti",
         "stack",
         "locate",

@@ -1,6 +1,6 @@
 // Turns libkspy.so's hooks into plain jumps and back, within one process. A pause would not do: it
-// stops the collector's work and leaves the library's. TRACING_SWITCH holds the offsets of the
-// library's `hot.ring` and `phase`, which gpu_bench.py reads from its symbol table.
+// stops the collector's work and leaves the library's. TRACING_SWITCH holds the offsets of four of the
+// library's variables, which gpu_bench.py reads from its symbol table.
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -8,15 +8,35 @@
 #include <sstream>
 #include <utility>
 
+#include "shim/timing/cupti.h"
+
+namespace {
+
+template <typename T>
+T& variable(int index) {
+  std::istringstream offsets(std::getenv("TRACING_SWITCH"));
+  std::size_t offset = 0;
+  for (; index >= 0; --index) offsets >> offset;
+  Dl_info library{};
+  dladdr(dlsym(RTLD_DEFAULT, "dlclose"), &library);
+  return *reinterpret_cast<T*>(static_cast<std::uint8_t*>(library.dli_fbase) + offset);
+}
+
+}  // namespace
+
 extern "C" void switch_tracing() {
   static void* other_ring = nullptr;
   static std::uint8_t other_phase = 2;  // Phase::kOver
-  std::size_t ring = 0;
-  std::size_t phase = 0;
-  std::istringstream(std::getenv("TRACING_SWITCH")) >> ring >> phase;
-  Dl_info library{};
-  dladdr(dlsym(RTLD_DEFAULT, "dlclose"), &library);
-  auto* base = static_cast<std::uint8_t*>(library.dli_fbase);
-  std::swap(*reinterpret_cast<void**>(base + ring), other_ring);
-  std::swap(base[phase], other_phase);
+  std::swap(variable<void*>(0), other_ring);
+  std::swap(variable<std::uint8_t>(1), other_phase);
+}
+
+// Those by which --time learns each launch's correlation id.
+extern "C" void switch_callbacks(std::uint32_t enable) {
+  namespace cupti = kspy::shim::cupti;
+  const auto enable_callback = variable<cupti::Library>(3).enable_callback;
+  void* subscriber = variable<void*>(2);
+  for (const std::uint32_t call : cupti::kLaunchCalls) {
+    if (enable_callback(enable, subscriber, cupti::kDriverDomain, call) != 0) std::abort();
+  }
 }

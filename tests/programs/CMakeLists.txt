@@ -82,6 +82,7 @@ else()
   kspy_nvcc(programs/lost_lock ../gpu/workloads/lost_lock.cu -g -arch=native)
   kspy_nvcc(programs/storms ../bench/storms.cu -O2 -arch=native)
   add_library(tracing_switch SHARED ../bench/tracing_switch.cpp)
+  target_include_directories(tracing_switch PRIVATE ../../src)
 
   set(cupti_hints ${KSPY_CUDA_ROOT} ${KSPY_CUDA_ROOT}/extras/CUPTI)
   find_path(cupti_include cupti.h HINTS ${cupti_hints} PATH_SUFFIXES include)
