@@ -103,6 +103,12 @@ using StackWords = std::array<Word, Count>;
 
 inline std::uintptr_t number_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
+// Adds a word to a hash.
+inline std::uint64_t mix(std::uint64_t key, std::uint64_t word) {
+  const __uint128_t product = static_cast<__uint128_t>(key ^ word) * 0x9E3779B97F4A7C15;
+  return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
+}
+
 // The bytes and the length of a string or a vector, for an event.
 wire::Bytes bytes_in(const auto& range) { return std::as_bytes(std::span{range}); }
 std::uint32_t size_of(const auto& range) { return static_cast<std::uint32_t>(range.size()); }

@@ -9,12 +9,6 @@
 namespace kspy::shim {
 namespace {
 
-// Makes a stack's key from everything that tells the stack from another.
-std::uint64_t mix(std::uint64_t key, std::uint64_t word) {
-  const __uint128_t product = static_cast<__uint128_t>(key ^ word) * 0x9E3779B97F4A7C15;
-  return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
-}
-
 // A thread's frames, innermost first.
 struct Stack {
   struct Frame {
@@ -41,48 +35,50 @@ std::string_view line_table_of(const PythonOffsets& offsets, Object code) {
   return {reinterpret_cast<const char*>(body + PythonOffsets::kBytesText), field<std::size_t>(body, 0)};
 }
 
-// A code object's address is not enough: after exec or a reload, another one takes its place.
-std::uint64_t identity_of(const PythonOffsets& offsets, Object code) {
-  const std::uint32_t version =
-      offsets.code.version != PythonOffsets::kNone ? field<std::uint32_t>(code, offsets.code.version) : 0;
-  if (version != 0) return mix(mix(0, version), number_of(code));
+[[gnu::noinline]] std::uint64_t hash_of_code(const PythonOffsets& offsets, Object code) {
   const std::hash<std::string_view> hash;
-  std::uint64_t identity =
+  std::uint64_t key =
       mix(hash(line_table_of(offsets, code)), field<std::uint32_t>(code, offsets.code.first_line));
   for (const std::uint16_t name : {offsets.code.file, offsets.code.function})
-    identity = mix(identity, hash(characters_of(offsets, field<Object>(code, name)).bytes));
-  return identity;
+    key = mix(key, hash(characters_of(offsets, field<Object>(code, name)).bytes));
+  return key;
 }
 
-// Keeps identities for one stack, whose code cannot be replaced meanwhile. A model's nested modules go
-// through the same few long functions again and again.
+// A code object's address is not enough: after exec or a reload, another one takes its place. This serves one
+// stack, whose code cannot be replaced meanwhile.
 class Identities {
  public:
   std::uint64_t of(const PythonOffsets& offsets, Object code) {
-    auto& [known, identity] = recent_[mix(0, number_of(code)) >> 60];
-    if (std::exchange(known, code) != code) identity = identity_of(offsets, code);
-    return identity;
+    const std::uint32_t version =
+        offsets.code.version != PythonOffsets::kNone ? field<std::uint32_t>(code, offsets.code.version) : 0;
+    if (version != 0) [[likely]]
+      return mix(mix(0, version), number_of(code));
+    // A model's nested modules go through the same few long functions again and again.
+    auto& [known, hash] = recent_[mix(0, number_of(code)) >> 60];
+    if (std::exchange(known, code) != code) hash = hash_of_code(offsets, code);
+    return hash;
   }
 
  private:
   std::array<std::pair<Object, std::uint64_t>, 16> recent_{};
 };
 
-// False if the thread has no Python frames.
-bool take_python_stack(const Interpreter& interpreter, Stack& stack) {
-  const bool is_whole = for_each_python_frame(interpreter, [&](const PythonFrame& frame) {
-    if (stack.count == wire::kMaxFrames) return false;
-    stack.room[stack.count++] = {frame.code, frame.instruction};
+// False if the thread has no Python frames. One pass with few branches lets the processor fetch many frames'
+// code objects at once.
+[[gnu::flatten]] bool take_python_stack(const Interpreter& interpreter, Stack& stack) {
+  Identities identities;
+  std::size_t count = 0;
+  std::uint64_t key = 0;
+  stack.is_truncated = !for_each_python_frame(interpreter, [&](const PythonFrame& frame) {
+    if (count == wire::kMaxFrames) return false;
+    stack.room[count++] = {frame.code, frame.instruction};
+    key = mix(key,
+              mix(identities.of(frame.offsets, frame.code), static_cast<std::uint64_t>(frame.instruction)));
     return true;
   });
-  stack.is_truncated = !is_whole;
-  if (stack.count == 0) return false;
-  std::uint64_t key = stack.is_truncated ? 1 : 0;
-  Identities identities;
-  for (const auto& [code, instruction] : stack.frames())
-    key = mix(key, mix(identities.of(interpreter.offsets, code), static_cast<std::uint64_t>(instruction)));
-  stack.key = key;
-  return true;
+  stack.count = count;
+  stack.key = mix(key, stack.is_truncated ? 1 : 0);
+  return count != 0;
 }
 
 FrameText describe_python_frame(const PythonOffsets& offsets, const Stack::Frame& frame) {
@@ -171,7 +167,7 @@ FrameText describe_native_frame(Object address) {
 
 }  // namespace
 
-std::uint64_t send_stack(wire::RingWriter& ring, bool python_only) {
+[[gnu::hot]] std::uint64_t send_stack(wire::RingWriter& ring, bool python_only) {
   static constinit std::atomic<bool> has_looked;
   if (python_only && !has_looked && !has_looked.exchange(true)) look_for_python();
   Stack stack;

@@ -9,10 +9,7 @@
 namespace kspy::shim {
 namespace {
 
-std::uint64_t joined_key(std::uint64_t key, std::uint64_t word) {
-  const __uint128_t product = static_cast<__uint128_t>(key ^ word) * 0x9E3779B97F4A7C15;
-  return (static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64)) | 1;
-}
+std::uint64_t joined_key(std::uint64_t key, std::uint64_t word) { return mix(key, word) | 1; }
 
 std::uint64_t key_of_text(std::string_view text) {
   return joined_key(1, std::hash<std::string_view>()(text));
