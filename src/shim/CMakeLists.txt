@@ -12,6 +12,8 @@ list(APPEND sources ../wire/handshake.cpp ../wire/ring.cpp ../wire/ring_writer.c
 foreach(source IN LISTS sources)
   cmake_path(GET source PARENT_PATH folder)
   cmake_path(GET folder FILENAME group)
+  # So that a launch's lookups and marks are inlined into its hook.
+  string(REGEX REPLACE "state|probes" hooks group ${group})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
 endforeach()
 # The readers are linked last, so that where both have a template's code, the hooks get their own.

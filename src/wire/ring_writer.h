@@ -83,7 +83,8 @@ class RingWriter {
     // If the slot has been reused, its word is for another position and the exchange fails.
     std::uint64_t expected = slot.word.with(SlotState::kInCall).bits();
     if (!memory_.word(slot.position)
-             .compare_exchange_strong(expected, slot.word.with(SlotState::kDone, status).bits())) {
+             .compare_exchange_strong(expected, slot.word.with(SlotState::kDone, status).bits()))
+        [[unlikely]] {
       send(EventKind::kReturn, {bytes_of(ReturnEvent{slot.position, status})});
     }
   }
@@ -151,7 +152,8 @@ class RingWriter {
     for (std::uint64_t offset = 0; offset < kNearBytes; offset += kCellBytes)
       prefetch_to_write(start + offset);
     std::uint64_t offset = fetched_until - position;
-    if (offset > kMaxEventBytes) offset = kNearBytes;
+    if (offset > kMaxEventBytes) [[unlikely]]
+      offset = kNearBytes;
     const std::uint64_t end = std::max(size, std::min(offset + kStepBytes, kAheadBytes));
     for (; offset < end; offset += kCellBytes) prefetch_nearer(start + offset);
     fetched_until = position + offset;

@@ -65,9 +65,10 @@ inline std::atomic<std::uint32_t> library_epoch = 1;
 
 inline void forget_libraries() { library_epoch.fetch_add(1); }
 
-inline const Library& library_of(const void* function, const std::array<const char*, 2>& names) {
-  if (const Library* known = libraries.find(function); known != nullptr && known->epoch == library_epoch)
-    return *known;
+using QueryNames = std::array<const char*, 2>;
+
+[[gnu::cold, gnu::noinline]] inline const Library& add_library(const void* function,
+                                                               const QueryNames& names) {
   const ColdSection cold;
   Library& library = libraries.find_or_add(cold, function);
   const std::optional<LoadedObject> object = object_at(function);
@@ -79,6 +80,11 @@ inline const Library& library_of(const void* function, const std::array<const ch
   }
   library.epoch = library_epoch.load();
   return library;
+}
+
+inline const Library& library_of(const void* function, const QueryNames& names) {
+  const Library* known = libraries.find(function);
+  return known != nullptr && known->epoch == library_epoch ? *known : add_library(function, names);
 }
 
 // One of cuBLASLt's descriptors, of an operation or of a matrix's layout.
@@ -336,8 +342,10 @@ inline std::int64_t count_grouped(const Form& form, std::int64_t groups, Word si
 }
 
 // `head` is the arguments from the operations to k, and `next` points to alpha.
-[[gnu::noinline]] inline Status trace_on_handle(RealOf<Status> real, const Form& form, void* handle,
-                                                const std::array<Word, 5>& head, const Word* next) {
+[[gnu::noinline, gnu::hot, gnu::flatten]] inline Status trace_on_handle(RealOf<Status> real, const Form& form,
+                                                                        void* handle,
+                                                                        const std::array<Word, 5>& head,
+                                                                        const Word* next) {
   Gemm gemm;
   wire::GemmEvent& event = gemm.event;
   const Word alpha = *next++;

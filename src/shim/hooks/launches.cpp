@@ -45,7 +45,7 @@ int first_word_of(const CUlaunchAttribute& attribute) {
   return word;
 }
 
-[[gnu::cold]] void report_unknown(int id) {
+[[gnu::cold, gnu::noinline]] void report_unknown(int id) {
   static std::atomic<std::uint64_t> reported;
   const std::uint64_t bit = std::uint64_t{1} << (static_cast<unsigned>(id) % 64);
   if ((reported.fetch_or(bit) & bit) != 0) return;
@@ -113,13 +113,15 @@ wire::Arguments copy_packed(std::byte* destination, std::uint32_t size, void** e
 }  // namespace
 
 wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* const* params, void** extra) {
-  if (layout.empty()) return wire::Arguments::kCopied;
-  if (params == nullptr)
+  if (layout.empty()) [[unlikely]]
+    return wire::Arguments::kCopied;
+  if (params == nullptr) [[unlikely]]
     return extra != nullptr ? copy_packed(destination, byte_count(layout), extra)
                             : wire::Arguments::kNotPassed;
   for (const auto [offset, size] : layout) {
     const void* source = *params++;
-    if (source == nullptr) return wire::Arguments::kNotPassed;
+    if (source == nullptr) [[unlikely]]
+      return wire::Arguments::kNotPassed;
     // Constant sizes become single moves.
     if (size == 8) {
       std::memcpy(destination + offset, source, 8);
@@ -132,7 +134,7 @@ wire::Arguments copy_params(std::byte* destination, const Layout& layout, void* 
   return wire::Arguments::kCopied;
 }
 
-void LaunchRequest::apply(std::span<const CUlaunchAttribute> given) {
+[[gnu::hot, gnu::noinline]] void LaunchRequest::apply(std::span<const CUlaunchAttribute> given) {
   attributes = given;
   for (const CUlaunchAttribute& attribute : given) {
     const CUlaunchAttributeValue& value = attribute.value;
@@ -196,7 +198,8 @@ void write_launch_header(std::byte* event, const wire::Call& call, const Kernel&
                                 flags,
                                 wire::Arguments::kNeverFinished,
                                 request.listed_count};
-  if (request.listed_count != 0) write_listed(event + size, request.attributes, request.listed_count);
+  if (request.listed_count != 0) [[unlikely]]
+    write_listed(event + size, request.attributes, request.listed_count);
 }
 
 void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchRequest& request) {
@@ -206,10 +209,32 @@ void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchReq
           : wire::Arguments::kNoLayout;
 }
 
-CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
-                           const Watched& watched, FunctionRef<CUresult> real) {
-  const auto marked = [&] { return mark_around(ring, slot.position, stream, watched.graph, real); };
-  const FunctionRef<CUresult> call = ring.collector().marks_progress ? FunctionRef<CUresult>(marked) : real;
+// A first launch can hang or die in the runtime, and with no driver every launch ends there.
+void announce_runtime_launch(wire::RingWriter& ring, RuntimeCall& call, const LaunchRequest& request) {
+  if (reaches_driver(request.function)) return;
+  const Kernel kernel = host_kernel(ring, request.function, false);
+  call.slot = begin_launch(ring, kernel, request);
+  call.has_layout = kernel.layout != nullptr;
+}
+
+void complete_runtime_launch(wire::RingWriter& ring, RuntimeCall& call, const LaunchRequest& request,
+                             cudaError_t result) {
+  if (call.reached_driver) {
+    if (call.hint == nullptr) note_reaches_driver(request.function, call.driver_handle);
+  } else if (!call.has_layout) {
+    const Kernel kernel = host_kernel(ring, request.function, true);
+    if (call.slot) ring.finish(call.slot, wire::kStatusSuperseded);
+    call.slot = begin_launch(ring, kernel, request);
+  }
+  if (result != cudaSuccess) report_limits(ring, call.slot, request, call.driver_handle, result);
+}
+
+[[gnu::hot]] CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
+                                        const Watched& watched, FunctionRef<CUresult> real) {
+  const auto call = [&] {
+    return ring.collector().marks_progress ? mark_around(ring, slot.position, stream, watched.graph, real)
+                                           : real();
+  };
   const CUresult result =
       ring.collector().watches_launches ? watch(ring, slot.position, stream, watched, call) : call();
   if (ring.collector().marks_lanes) mark_lane(ring, call_at(ring, slot.position), stream);
@@ -218,12 +243,14 @@ CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstr
 
 [[gnu::flatten, gnu::hot]] wire::Slot begin_launch(wire::RingWriter& ring, const Kernel& kernel,
                                                    const LaunchRequest& request) {
+  if (ring.collector().marks_progress) prefetch_mark(ring);
   note_origin(ring, kernel.is_never_watched);
   const std::size_t size = launch_event_size(kernel);
   const wire::Call call = describe_call(ring, request.api, request.stream);
   const wire::Slot slot = ring.reserve(wire::EventKind::kLaunch, size + request.listed_bytes());
   yield_to_exit();
-  if (!slot) return slot;
+  if (!slot) [[unlikely]]
+    return slot;
   write_launch_header(ring.payload(slot), call, kernel, request);
   ring.publish(slot, wire::SlotState::kWriting);
   std::atomic_signal_fence(std::memory_order_seq_cst);  // Keeps the compiler from faulting any earlier.

@@ -38,6 +38,7 @@ struct RuntimeCall {
   const void* driver_handle = nullptr;
   bool reached_driver = false;
   bool driver_succeeded = false;
+  bool has_layout = false;  // Of the event that announced it.
 };
 
 inline std::size_t launch_event_size(const Kernel& kernel) {
@@ -56,18 +57,13 @@ void write_launch_params(std::byte* event, const Kernel& kernel, const LaunchReq
                                           const LaunchRequest& request);
 
 inline void finish_call(wire::RingWriter& ring, const wire::Slot& slot, unsigned status) {
-  if (slot)
+  if (slot) [[likely]]
     ring.finish(slot, static_cast<std::uint16_t>(std::min<unsigned>(status, wire::kStatusOutOfRange)));
 }
 
 // For a launch that has failed, before finish_call. `handle` is null if the launch did not reach the driver.
-[[gnu::cold]] void report_limits(wire::RingWriter& ring, const wire::Slot& slot, const LaunchRequest& request,
-                                 const void* handle, int status);
-
-// Withdraws an event that the next one from this thread will replace.
-inline void supersede(wire::RingWriter& ring, const wire::Slot& slot) {
-  if (slot) ring.finish(slot, wire::kStatusSuperseded);
-}
+[[gnu::cold, gnu::noinline]] void report_limits(wire::RingWriter& ring, const wire::Slot& slot,
+                                                const LaunchRequest& request, const void* handle, int status);
 
 // For a launch that is marked, watched or both.
 [[gnu::noinline]] CUresult call_with_options(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
@@ -75,8 +71,8 @@ inline void supersede(wire::RingWriter& ring, const wire::Slot& slot) {
 
 // Takes a copy of the call, so that a plain launch need not put its arguments in memory.
 template <typename Call>
-[[gnu::noinline]] CUresult call_out_of_line(wire::RingWriter& ring, const wire::Slot& slot, CUstream stream,
-                                            Watched watched, Call real) {
+[[gnu::noinline, gnu::hot]] CUresult call_out_of_line(wire::RingWriter& ring, const wire::Slot& slot,
+                                                      CUstream stream, Watched watched, Call real) {
   return call_with_options(ring, slot, stream, watched, real);
 }
 
@@ -87,7 +83,7 @@ template <typename Call>
   const bool has_options = (ring.collector().watches_launches || ring.collector().marks_progress) && slot;
   const CUresult result = has_options ? call_out_of_line(ring, slot, stream, watched, real) : real();
   this_thread.in_driver = false;
-  if (has_origins() && result == CUDA_SUCCESS) [[unlikely]]
+  if (has_origins() && expects_captures() && result == CUDA_SUCCESS) [[unlikely]]
     report_if_captured(ring, stream);
   return result;
 }
@@ -95,64 +91,30 @@ template <typename Call>
 template <typename Call>
 [[gnu::always_inline]] inline CUresult record_driver_launch(LaunchRequest& request, Call real) {
   wire::RingWriter* ring = this_thread.in_driver ? nullptr : active_ring();
-  if (ring == nullptr) {
+  if (ring == nullptr) [[unlikely]] {
     if (!this_thread.in_driver) count_missed(1);
     return real();
   }
   driver();
   RuntimeCall* outer = this_thread.runtime_call;
   const Kernel kernel = driver_kernel(*ring, request.function, outer != nullptr ? outer->hint : nullptr);
-  if (outer == nullptr) {
-    const wire::Slot slot = begin_launch(*ring, kernel, request);
-    if (!slot) count_missed(1);
-    const CUresult result = call_driver(*ring, slot, {kernel.is_never_watched}, request.stream, real);
-    if (result != CUDA_SUCCESS) [[unlikely]]
-      report_limits(*ring, slot, request, request.function, result);
-    finish_call(*ring, slot, result);
+  if (outer != nullptr) {
+    if (outer->slot) [[unlikely]]
+      ring->finish(outer->slot, outer->driver_succeeded ? 0 : wire::kStatusSuperseded);
+    request.api = outer->api;
+  }
+  const wire::Slot slot = begin_launch(*ring, kernel, request);
+  if (!slot) count_missed(1);
+  const CUresult result = call_driver(*ring, slot, {kernel.is_never_watched}, request.stream, real);
+  if (outer != nullptr) {
+    outer->slot = slot;
+    outer->driver_handle = request.function;
+    outer->reached_driver = true;
+    outer->driver_succeeded = result == CUDA_SUCCESS;
     return result;
   }
-
-  if (outer->driver_succeeded) {
-    finish_call(*ring, outer->slot, CUDA_SUCCESS);
-  } else {
-    supersede(*ring, outer->slot);
-  }
-  request.api = outer->api;
-  outer->slot = begin_launch(*ring, kernel, request);
-  if (!outer->slot) count_missed(1);
-  outer->reached_driver = true;
-  outer->driver_handle = request.function;
-  const CUresult result = call_driver(*ring, outer->slot, {kernel.is_never_watched}, request.stream, real);
-  outer->driver_succeeded = result == CUDA_SUCCESS;
-  return result;
-}
-
-template <typename Call>
-cudaError_t record_runtime_launch(const LaunchRequest& request, Call real) {
-  wire::RingWriter* ring =
-      this_thread.in_driver || this_thread.runtime_call != nullptr ? nullptr : active_ring();
-  if (ring == nullptr) return real();
-
-  // A first launch can hang or die in the runtime, and with no driver every launch ends there.
-  RuntimeCall call{request.api, {}, prefetch_kernel(*ring, request.function)};
-  const bool is_first = call.hint == nullptr && !reaches_driver(request.function);
-  const Kernel announced = is_first ? host_kernel(*ring, request.function, false) : Kernel();
-  if (is_first) call.slot = begin_launch(*ring, announced, request);
-
-  this_thread.runtime_call = &call;
-  const cudaError_t result = real();
-  this_thread.runtime_call = nullptr;
-
-  if (call.reached_driver) {
-    if (call.hint == nullptr) note_reaches_driver(request.function, call.driver_handle);
-  } else if (announced.layout == nullptr) {
-    const Kernel kernel = host_kernel(*ring, request.function, true);
-    supersede(*ring, call.slot);
-    call.slot = begin_launch(*ring, kernel, request);
-  }
-  if (result != cudaSuccess) [[unlikely]]
-    report_limits(*ring, call.slot, request, call.driver_handle, result);
-  finish_call(*ring, call.slot, result);
+  if (result != CUDA_SUCCESS) report_limits(*ring, slot, request, request.function, result);
+  finish_call(*ring, slot, result);
   return result;
 }
 
@@ -166,12 +128,34 @@ template <typename Call>
   return result;
 }
 
-template <typename Call>
-cudaError_t trace_runtime_launch(const LaunchRequest& request, Call real) {
+// These two do what is left for a runtime launch that has no hint, or that the driver has not carried out.
+[[gnu::cold, gnu::noinline]] void announce_runtime_launch(wire::RingWriter& ring, RuntimeCall& call,
+                                                          const LaunchRequest& request);
+[[gnu::cold, gnu::noinline]] void complete_runtime_launch(wire::RingWriter& ring, RuntimeCall& call,
+                                                          const LaunchRequest& request, cudaError_t result);
+
+// `describe` makes the LaunchRequest, which is seldom needed.
+template <typename Describe, typename Call>
+cudaError_t trace_runtime_launch(Api api, const void* function, Describe describe, Call real) {
   const std::uint8_t callbacks = this_thread.callbacks;
-  const cudaError_t result = record_runtime_launch(request, real);
+  wire::RingWriter* ring = nullptr;
+  if (!this_thread.in_driver && this_thread.runtime_call == nullptr) [[likely]]
+    ring = active_ring();
+  RuntimeCall call{api};
+  if (ring != nullptr) [[likely]] {
+    call.hint = prefetch_kernel(*ring, function);
+    if (call.hint == nullptr) announce_runtime_launch(*ring, call, describe());
+    this_thread.runtime_call = &call;
+  }
+  const cudaError_t result = real();
+  if (ring != nullptr) [[likely]] {
+    this_thread.runtime_call = nullptr;
+    if (call.hint == nullptr || !call.reached_driver || result != cudaSuccess)
+      complete_runtime_launch(*ring, call, describe(), result);
+    finish_call(*ring, call.slot, result);
+  }
   if (has_launch_callback() && this_thread.callbacks == callbacks) [[unlikely]]
-    call_back(request, true, result);
+    call_back(describe(), true, result);
   return result;
 }
 
@@ -190,10 +174,13 @@ template <Api Called, DefaultStream Default>
 cudaError_t runtime_launch(cudaError_t (*real)(const void*, dim3, dim3, void**, std::size_t, CUstream),
                            const void* function, dim3 grid, dim3 block, void** params,
                            std::size_t shared_bytes, CUstream stream) {
-  LaunchRequest request{Called, function, shape_of(grid, block, shared_bytes),
-                        explicit_stream(stream, Default), params};
-  if (Called == Api::kCudaLaunchCooperativeKernel) request.flags = wire::kCooperative;
-  return trace_runtime_launch(request,
+  const auto describe = [&] {
+    LaunchRequest request{Called, function, shape_of(grid, block, shared_bytes),
+                          explicit_stream(stream, Default), params};
+    if (Called == Api::kCudaLaunchCooperativeKernel) request.flags = wire::kCooperative;
+    return request;
+  };
+  return trace_runtime_launch(Called, function, describe,
                               [&] { return real(function, grid, block, params, shared_bytes, stream); });
 }
 
@@ -201,11 +188,15 @@ template <DefaultStream Default>
 cudaError_t runtime_launch_ex(cudaError_t (*real)(const cudaLaunchConfig_t*, const void*, void**),
                               const cudaLaunchConfig_t* config, const void* function, void** params) {
   if (config == nullptr) return real(config, function, params);
-  LaunchRequest request{Api::kCudaLaunchKernelExC, function,
-                        shape_of(config->gridDim, config->blockDim, config->dynamicSmemBytes),
-                        explicit_stream(config->stream, Default), params};
-  apply_attributes(request, config->attrs, config->numAttrs);
-  return trace_runtime_launch(request, [&] { return real(config, function, params); });
+  const auto describe = [&] {
+    LaunchRequest request{Api::kCudaLaunchKernelExC, function,
+                          shape_of(config->gridDim, config->blockDim, config->dynamicSmemBytes),
+                          explicit_stream(config->stream, Default), params};
+    apply_attributes(request, config->attrs, config->numAttrs);
+    return request;
+  };
+  return trace_runtime_launch(Api::kCudaLaunchKernelExC, function, describe,
+                              [&] { return real(config, function, params); });
 }
 
 template <typename... Extra>

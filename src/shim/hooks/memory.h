@@ -18,19 +18,23 @@ inline void report_memory(const wire::MemoryEvent& event) {
   if (wire::RingWriter* ring = active_ring()) ring->send_small(wire::EventKind::kMemory, event);
 }
 
+[[gnu::noinline]] inline void send_with_stack(wire::RingWriter& ring, wire::MemoryEvent event) {
+  const KeepErrno keep_errno;
+  // A native stack is slow to take, and PyTorch's own threads free many tensors.
+  const bool is_tensor = event.change == wire::MemoryChange::kTensorAllocated ||
+                         event.change == wire::MemoryChange::kTensorFreed;
+  event.stack =
+      send_stack(ring, thread_origin().runs_backward || (is_tensor && python_interpreter() != nullptr));
+  event.tid = thread_id();
+  ring.send_small(wire::EventKind::kMemory, event);
+}
+
 // For an allocation or a free, which the report of a stale pointer names.
-inline void report_with_stack(wire::MemoryEvent event) {
+inline void report_with_stack(const wire::MemoryEvent& event) {
   wire::RingWriter* ring = active_ring();
   if (ring == nullptr) return;
-  if (ring->collector().records_order) [[unlikely]] {
-    const KeepErrno keep_errno;
-    // A native stack is slow to take, and PyTorch's own threads free many tensors.
-    const bool is_tensor = event.change == wire::MemoryChange::kTensorAllocated ||
-                           event.change == wire::MemoryChange::kTensorFreed;
-    event.stack =
-        send_stack(*ring, thread_origin().runs_backward || (is_tensor && python_interpreter() != nullptr));
-    event.tid = thread_id();
-  }
+  if (ring->collector().records_order) [[unlikely]]
+    return send_with_stack(*ring, event);
   ring->send_small(wire::EventKind::kMemory, event);
 }
 
@@ -165,29 +169,34 @@ inline bool may_be_capturing_on(CUstream stream) {
                                status != CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
-// Runs inside PyTorch's allocator, on the thread that asked for the tensor.
-inline wire::MemoryEvent describe_new_tensor(std::uint64_t address, std::uint64_t size, std::int8_t device) {
+// For a program that captures graphs. It runs inside PyTorch's allocator, on the thread that asked for the
+// tensor.
+[[gnu::noinline]] inline void report_new_tensor(std::uint64_t address, std::uint64_t size,
+                                                std::int8_t device) {
   using enum wire::MemoryChange;
-  if (!expects_captures()) return {address, size, kTensorAllocated};
   const std::optional<CUstream> stream = current_torch_stream(device);
   const bool is_captured = open_captures > 0 && (!stream || may_be_capturing_on(*stream));
-  return {address, size, is_captured ? kTensorCaptured : kTensorAllocated,
-          number_of(stream.value_or(nullptr))};
+  report_with_stack(
+      {address, size, is_captured ? kTensorCaptured : kTensorAllocated, number_of(stream.value_or(nullptr))});
 }
 
 // c10::reportMemoryUsageToProfiler, which PyTorch's caching allocator calls for each tensor's
 // storage, with a negative size on release. `device` is a c10::Device, which is a type and an index.
 inline void report_tensor(RealOf<void> real, std::uint64_t address, std::int64_t size, std::size_t,
                           std::size_t, std::uint32_t device) {
+  using enum wire::MemoryChange;
   constexpr std::uint32_t kCuda = 1;
-  if ((device & 0xFF) == kCuda) {
+  if ((device & 0xFF) == kCuda) [[likely]] {
     const auto bytes = static_cast<std::uint64_t>(size);
-    report_with_stack(size > 0 ? describe_new_tensor(address, bytes, static_cast<std::int8_t>(device >> 8))
-                               : wire::MemoryEvent{address, bytes, wire::MemoryChange::kTensorFreed});
+    if (size > 0 && expects_captures()) [[unlikely]] {
+      report_new_tensor(address, bytes, static_cast<std::int8_t>(device >> 8));
+    } else {
+      report_with_stack({address, bytes, size > 0 ? kTensorAllocated : kTensorFreed});
+    }
     // PyTorch may have been imported after something else initialised CUDA.
     if (const wire::RingWriter* ring = has_origins() ? connected_ring() : nullptr;
         ring != nullptr && ring->collector().records_operators) {
-      look_for_pytorch(*ring);
+      if (!has_found_pytorch) look_for_pytorch(*ring);
       if (size > 0 && ring->collector().records_tensors) thread_origin().tensors.note_allocation();
     }
   }

@@ -84,7 +84,8 @@ void load_file(CUresult result, void** handle, const char* path) {
              [&](const ColdSection& cold) { return Image::from_file(cold, path); });
 }
 
-inline void remember_member(const void* member, const void* parent, std::string_view name) {
+[[gnu::cold, gnu::noinline]] inline void remember_member(const void* member, const void* parent,
+                                                         std::string_view name) {
   const ColdSection cold;
   add_member(cold, member, parent, name);
   note_handed_out(cold, member);

@@ -1,4 +1,5 @@
 // Expands hook_table.h into exports and wrappers.
+#include "binary/pytorch.h"
 #include "shim/hook_table.h"
 #include "shim/hooks/calls.h"
 #include "shim/hooks/gemm.h"
@@ -38,11 +39,25 @@ constexpr bool is_guarded(std::string_view symbol) {
          !symbol.starts_with("_Z");
 }
 
+// A framework calls these for each of its kernels, and by then the processor has forgotten the hook's code.
+// So each is one function, and they lie together.
+constexpr bool is_hot(std::string_view symbol) {
+  constexpr auto kHot = std::to_array<std::string_view>(
+      {"cudaLaunchKernel", "__cudaLaunchKernel", "cudaLaunchKernelExC", "cuLaunchKernel", "cuLaunchKernelEx",
+       "cuKernelGetFunction", "cuKernelGetAttribute", "cuKernelSetAttribute", "cuMemsetD8Async",
+       "cublasSetWorkspace_v2", "cublasLtMatmul", "cublasGemmEx", binary::torch_symbol::kReportMemory});
+  return std::ranges::count(kHot, symbol) > 0;
+}
+
 // Not object_at, since a tool may hand out generated code, which no library holds.
 bool is_unmapped(const void* function) {
   const KeepErrno keep_errno;
   std::byte first{};
   return read_safely(function, 0, &first, 1) == 0 && errno == EFAULT;
+}
+
+[[gnu::cold, gnu::noinline]] void report_if_fault(const char* symbol, int status) {
+  if (wire::is_fault(status)) report_fault(symbol, status);
 }
 
 // A handler whose first parameter is one of these leaves the real call to Entry.
@@ -59,6 +74,7 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
   using Result = std::conditional_t<kOnlyLooks<First>, CUresult, Returned>;
   using Function = Result (*)(Named..., Rest...);
   static constexpr bool kIsGuarded = is_guarded(kHooks[Index].symbol);
+  static constexpr bool kIsHot = is_hot(kHooks[Index].symbol);
   static constexpr bool kLoadsImage = kHooks[Index].symbol.find("Load") != std::string_view::npos;
   static constexpr DefaultStream kNullMeans = kHooks[Index].is_per_thread() ? kPerThread : kLegacy;
   static constexpr bool kCanReturnFault =
@@ -66,10 +82,13 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
   static constexpr const char* kSymbol = kHooks[Index].symbol.data();
 
   [[gnu::noinline]] static Result call(Named... named, Rest... rest, void* real) {
+    return handle_and_check(named..., rest..., real);
+  }
+
+  [[gnu::always_inline]] static Result handle_and_check(Named... named, Rest... rest, void* real) {
     if constexpr (kCanReturnFault) {
       const Result result = handle(named..., rest..., real);
-      if (result != Result() && wire::is_fault(result)) [[unlikely]]
-        report_fault(kSymbol, result);
+      if (result != Result()) report_if_fault(kSymbol, result);
       return result;
     } else {
       return handle(named..., rest..., real);
@@ -94,12 +113,16 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
     }
   }
 
-  static Result linked(Named... named, Rest... rest) {
-    if constexpr (kLoadsImage) this_thread.loader = __builtin_return_address(0);
-    if (void* real = linked_target(Index, __builtin_return_address(0))) return call(named..., rest..., real);
-    // Only a weak reference gets here. The driver and the runtime share this number for "not found".
+  // Only a weak reference gets this. The driver and the runtime share the number.
+  [[gnu::cold, gnu::noinline]] static Result not_found() {
     if constexpr (std::is_enum_v<Result>) return static_cast<Result>(CUDA_ERROR_NOT_FOUND);
     if constexpr (!std::is_enum_v<Result>) return Result();
+  }
+
+  static Result linked(Named... named, Rest... rest) {
+    if constexpr (kLoadsImage) this_thread.loader = __builtin_return_address(0);
+    void* real = linked_target(Index, __builtin_return_address(0));
+    return real != nullptr ? call(named..., rest..., real) : not_found();
   }
 
   template <std::size_t Which>
@@ -108,8 +131,28 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
     return call(named..., rest..., wrapped_functions[Index][Which].load(std::memory_order_acquire));
   }
 
+  [[gnu::hot, gnu::flatten]] static Result hot_linked(Named... named, Rest... rest) {
+    void* real = linked_target(Index, __builtin_return_address(0));
+    return real != nullptr ? handle_and_check(named..., rest..., real) : not_found();
+  }
+
+  [[gnu::hot, gnu::flatten]] static Result hot_bound(Named... named, Rest... rest) {
+    return handle_and_check(named..., rest..., wrapped_functions[Index][0].load(std::memory_order_acquire));
+  }
+
+  static constexpr Function exported() {
+    if constexpr (kIsHot) return hot_linked;
+    if constexpr (!kIsHot) return linked;
+  }
+
+  template <std::size_t Which>
+  static constexpr Function wrapper() {
+    if constexpr (kIsHot && Which == 0) return hot_bound;
+    if constexpr (!kIsHot || Which != 0) return bound<Which>;
+  }
+
   // A function and not a table, which every process that loads the library would have to relocate.
-  static Wrappers wrappers() { return {reinterpret_cast<void*>(&bound<Wrapper>)...}; }
+  static Wrappers wrappers() { return {reinterpret_cast<void*>(wrapper<Wrapper>())...}; }
 };
 
 #define KSPY_ENTRY(symbol, since, ...) \
@@ -121,13 +164,12 @@ constexpr std::array<Wrappers (*)(), kHooks.size()> kWrappersOf = {KSPY_HOOKS(KS
 
 }  // namespace
 
-// Each export is one jump, so that it needs no declaration and its target sees the caller's address.
-#define KSPY_EXPORT(symbol, ...)                                                              \
-  extern "C" [[gnu::used]] constexpr auto kspy_##symbol = &Entry##symbol::linked;             \
-  asm(".pushsection .text\n.globl " #symbol "\n.type " #symbol ", @function\n" #symbol        \
-      ":\n.cfi_startproc\nendbr64\njmp *kspy_" #symbol "(%rip)\n.cfi_endproc\n.size " #symbol \
-      ", . - " #symbol "\n.popsection");
-KSPY_HOOKS(KSPY_EXPORT)
+// Each export is another name of its entry, so that it needs no declaration.
+#define KSPY_EXPORT(symbol, ...)                  \
+  asm(".globl " #symbol "\n.set " #symbol ", %P0" \
+      :                                           \
+      : "X"(std::integral_constant<Entry##symbol::Function, Entry##symbol::exported()>::value));
+[[gnu::used]] static void define_exports() { KSPY_HOOKS(KSPY_EXPORT) }
 
 const Hook* hook_named(std::string_view symbol) {
   const auto* found = std::ranges::find(kHooks, symbol, &Hook::symbol);

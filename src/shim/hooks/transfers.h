@@ -176,8 +176,9 @@ inline CUresult record_transfers(const Real& real, CUstream stream, std::size_t 
   return result;
 }
 
-[[gnu::noinline]] inline CUresult trace_transfers(Real real, CUstream stream, std::size_t count,
-                                                  DescribeTransfer describe, bool is_memset = false) {
+[[gnu::noinline, gnu::hot]] inline CUresult trace_transfers(Real real, CUstream stream, std::size_t count,
+                                                            DescribeTransfer describe,
+                                                            bool is_memset = false) {
   const CUresult result = wait_in(real, Awaited::kTransfer, number_of(stream),
                                   [&] { return record_transfers(real, stream, count, describe); });
   is_memset ? note_memset(explicit_stream(stream, real.null_means)) : note_other_work();

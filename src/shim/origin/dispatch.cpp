@@ -100,7 +100,7 @@ void spare_view(StepCallbacks& answer) {
     answer.has_value = 0;
 }
 
-void** on_start_without_launch(void** context, Words call) {
+[[gnu::hot]] void** on_start_without_launch(void** context, Words call) {
   dispatch.on_start(context, call);
   std::vector<Operator>& open = thread_origin().operators;
   if (!open.empty() && open.back().call == call) open.back().should_not_launch = true;
@@ -119,7 +119,7 @@ void spare_values(StepCallbacks& answer, DispatchSite& site) {
     answer.has_value = 0;
 }
 
-StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
+[[gnu::hot]] StepCallbacks* get_fewer_callbacks(StepCallbacks* answer, std::uint8_t scope) {
   dispatch.get_callbacks(answer, scope);
   if (answer->has_value == 0 || !answer->has_only(dispatch.on_start)) return answer;
   const void* caller = __builtin_return_address(0);

@@ -45,7 +45,7 @@ StepCallbacks& callbacks_of(Words call) {
   return *reinterpret_cast<StepCallbacks*>(const_cast<std::int64_t*>(call) + 1);
 }
 
-void make_call_and_hide_step(Words call, std::uint8_t scope) {
+[[gnu::hot]] void make_call_and_hide_step(Words call, std::uint8_t scope) {
   engine.make_call(call, scope);
   const std::uintptr_t offset = number_of(__builtin_return_address(0)) - number_of(engine.thread_main.data());
   if (offset >= engine.thread_main.size() || !callbacks_of(call).has_only(engine.on_start)) return;
@@ -62,7 +62,7 @@ bool can_name_in_launch(Words node) {
   return get_name >= engine.library_begin && get_name < engine.library_end;
 }
 
-void start_step_and_evaluate(void* self, void* task, Words node, void* inputs, void* queue) {
+[[gnu::hot]] void start_step_and_evaluate(void* self, void* task, Words node, void* inputs, void* queue) {
   ThreadOrigin& origin = thread_origin();
   EngineStep& step = origin.engine_step;
   const Words call = std::exchange(step.hidden_call, nullptr);
@@ -82,7 +82,7 @@ void start_step_and_evaluate(void* self, void* task, Words node, void* inputs, v
 }
 
 // Nothing here needs to notice a new global observer: each operator checks for one.
-void set_observers_if_changed(const LocalObservers* wanted) {
+[[gnu::hot]] void set_observers_if_changed(const LocalObservers* wanted) {
   const LocalObservers* present = engine.get_observers();
   if (!wanted->empty() || !present->empty() || wanted->is_enabled != present->is_enabled)
     engine.set_observers(wanted);
@@ -136,7 +136,7 @@ void spare_rebuilding(const LoadedObject& library, const std::vector<Import>& im
 
 }  // namespace
 
-const std::string& name_of_step(Words node, EngineStep& step) {
+[[gnu::hot]] const std::string& name_of_step(Words node, EngineStep& step) {
   const auto* vtable = reinterpret_cast<GetName* const*>(node[0]);
   if (vtable == step.plain_class) return step.plain_name;
   GetName* get_name = vtable[engine.name_index];

@@ -27,7 +27,7 @@ void forget_thread(void* origin) {
   return *own_origin;
 }
 
-void send_origin_event(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion) {
+[[gnu::hot]] void send_origin_event(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion) {
   // A wide name's last character may pass its limit, and each text has its NUL.
   constexpr std::size_t kMaxRangeBytes = wire::kMaxDomainBytes + wire::kMaxRangeNameBytes + 8;
   static_assert(sizeof(wire::OriginEvent) + 2 * wire::kMaxRanges * kMaxRangeBytes +
@@ -49,7 +49,7 @@ void send_origin_event(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occas
                                 static_cast<std::uint16_t>(origin.operator_names.size())};
   ring.send(wire::EventKind::kOrigin, event, shapes, origin.started_ranges, origin.pushed_ranges,
             origin.operator_names);
-  if (ring.collector().records_operators) send_xla_scope(ring, origin.ranges);
+  if (!origin.ranges.empty() && ring.collector().records_operators) send_xla_scope(ring, origin.ranges);
 }
 
 bool is_selection_over(wire::RingWriter& ring) { return ring.unwatched_until() == wire::kForGood; }
@@ -70,8 +70,8 @@ std::uint64_t send_wanted_stack(wire::RingWriter& ring, const ThreadOrigin& orig
   return is_wanted ? send_stack(ring, true) : wire::kNoStack;
 }
 
-void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion,
-                     bool wants_stack) {
+[[gnu::hot]] void send_if_changed(wire::RingWriter& ring, ThreadOrigin& origin, wire::Occasion occasion,
+                                  bool wants_stack) {
   const KeepErrno keep_errno;
   update_started_ranges(origin);
   const std::uint64_t stack = wants_stack ? send_wanted_stack(ring, origin) : wire::kNoStack;
@@ -114,7 +114,7 @@ void report_backward(wire::Occasion occasion) {
 
 ThreadOrigin& thread_origin() { return own_origin != nullptr ? *own_origin : make_thread_origin(); }
 
-void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
+[[gnu::hot]] void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watched) {
   ThreadOrigin& origin = thread_origin();
   const bool is_wanted = !is_left_out(ring, is_never_watched);
   const wire::Occasion occasion =
@@ -132,7 +132,6 @@ void send_origin(wire::RingWriter& ring, const std::atomic<bool>* is_never_watch
 }
 
 void report_if_captured(wire::RingWriter& ring, CUstream stream) {
-  if (!expects_captures()) return;
   const KeepErrno keep_errno;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUgraphNode* latest = nullptr;

@@ -87,6 +87,7 @@ void update_started_ranges(ThreadOrigin& origin);
 // Says what kspy cannot do with the program's PyTorch, and starts --ops. PyTorch can be imported at any time,
 // so call this whenever the program has something new to show. It acts once, when PyTorch has been loaded.
 [[gnu::cold]] void look_for_pytorch(const wire::RingWriter& ring);
+inline std::atomic<bool> has_found_pytorch;
 // Calls that have begun still report their end.
 void stop_observing_operators();
 

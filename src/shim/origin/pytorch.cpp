@@ -31,7 +31,7 @@ bool has_shapes = false;
 std::atomic<std::uint64_t> observer_handle = 0;  // PyTorch counts them from 1.
 
 // A NUL follows the name.
-void begin_call(Words call, std::string_view name) {
+[[gnu::hot]] void begin_call(Words call, std::string_view name) {
   wire::RingWriter* ring = connected_ring();
   if (ring == nullptr) return;
   const KeepErrno keep_errno;
@@ -50,13 +50,13 @@ void begin_call(Words call, std::string_view name) {
   if (torch.has_values && ring->collector().records_order) report_host_use(*ring, call, name, inputs);
 }
 
-void** on_start(void** context, Words call) {
+[[gnu::hot, gnu::flatten]] void** on_start(void** context, Words call) {
   *context = nullptr;
   if (!torch.is_async(call)) begin_call(call, torch.name(call));
   return context;
 }
 
-void on_end(Words call, void*) {
+[[gnu::hot]] void on_end(Words call, void*) {
   ThreadOrigin& origin = thread_origin();
   const auto ended = find_call(origin.operators, call);
   if (ended == origin.operators.end()) return;
@@ -117,14 +117,13 @@ void stop_observing_operators() {
 }
 
 void look_for_pytorch(const wire::RingWriter& ring) {
-  static std::atomic<bool> has_found;
-  if (has_found.load(std::memory_order_relaxed)) return;
+  if (has_found_pytorch) return;
   const KeepErrno keep_errno;
   const std::optional<LoadedObject> library = find_pytorch();
   if (!library) return;
   // The undefined tensor has no vtable while its library is still being loaded.
   const auto* undefined = first_definition<const std::int64_t>(torch_symbol::kUndefinedTensor);
-  if ((undefined != nullptr && undefined[0] == 0) || has_found.exchange(true)) return;
+  if ((undefined != nullptr && undefined[0] == 0) || has_found_pytorch.exchange(true)) return;
 
   const std::optional<binary::PyTorchRelease> release = release_of(*library);
   if (const std::string drawback = release ? binary::drawback_of(*release) : ""; !drawback.empty())

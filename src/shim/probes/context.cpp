@@ -139,6 +139,17 @@ struct StreamProbes {
 };
 constinit thread_local std::array<StreamProbes, 4> probes_by_stream{};
 
+[[gnu::cold, gnu::noinline]] StreamProbes look_up_probes(const wire::RingWriter& ring, std::uint64_t id,
+                                                         CUstream stream) {
+  const OwnWork own_work;
+  CUcontext context = nullptr;
+  if (driver().stream_context(stream, &context) != CUDA_SUCCESS) return {};
+  const ProbeContext* probes = find_or_prepare(ring, context);
+  if (wire::RingWriter* writer = ring.collector().marks_progress ? connected_ring() : nullptr)
+    writer->send_small(wire::EventKind::kStream, wire::StreamEvent{id, number_of(context)});
+  return {id, probes};
+}
+
 }  // namespace
 
 CUresult load_kernels(const char* ptx, std::initializer_list<std::pair<CUfunction*, const char*>> kernels) {
@@ -155,17 +166,11 @@ const ProbeContext* current_probe_context(const wire::RingWriter& ring) {
   return find_or_prepare(ring, current_context());
 }
 
-const ProbeContext* probe_context_of(const wire::RingWriter& ring, const wire::Call& call, CUstream stream) {
+[[gnu::hot]] const ProbeContext* probe_context_of(const wire::RingWriter& ring, const wire::Call& call,
+                                                  CUstream stream) {
   if (call.capturing != 0 || call.stream == wire::kUnknownStream) return nullptr;
   StreamProbes& known = probes_by_stream[call.stream % probes_by_stream.size()];
-  if (known.stream_id != call.stream) {
-    const OwnWork own_work;
-    CUcontext context = nullptr;
-    if (driver().stream_context(stream, &context) != CUDA_SUCCESS) return nullptr;
-    known = {call.stream, find_or_prepare(ring, context)};
-    if (wire::RingWriter* writer = ring.collector().marks_progress ? connected_ring() : nullptr)
-      writer->send_small(wire::EventKind::kStream, wire::StreamEvent{call.stream, number_of(context)});
-  }
+  if (known.stream_id != call.stream) known = look_up_probes(ring, call.stream, stream);
   return known.probes;
 }
 

@@ -38,7 +38,7 @@ void send_fault(wire::RingWriter& ring, CUcontext context, std::string_view symb
                                                       thread_id(), status, wire::FunctionName::of(symbol)});
 }
 
-void ask_driver(wire::RingWriter& ring) {
+void query_streams(wire::RingWriter& ring) {
   is_asking_driver = true;
   if (context_endings == 0 && has_driver()) {
     const std::map<CUcontext, CUstream> streams = fault_state(ColdSection()).idle_streams;
@@ -58,7 +58,7 @@ void* answer_questions(void*) {
   while (wire::RingWriter* ring = connected_ring()) {
     const std::atomic<std::uint32_t>& questions = ring->pinned()->questions;
     futex_wait(questions, answered, 10 * kSecond);
-    if (const std::uint32_t asked = questions; asked != std::exchange(answered, asked)) ask_driver(*ring);
+    if (const std::uint32_t asked = questions; asked != std::exchange(answered, asked)) query_streams(*ring);
   }
   return nullptr;
 }

@@ -27,12 +27,12 @@ bool follows_own_launch(const wire::Call& call, CUstream stream) {
 
 }  // namespace
 
-void note_other_work() {
+[[gnu::hot]] void note_other_work() {
   // Without --locate nothing is stored, so threads do not fight over the cache line.
   if (latest_lane.load(std::memory_order_relaxed) != 0) latest_lane.store(0, std::memory_order_relaxed);
 }
 
-void note_memset(CUstream stream) {
+[[gnu::hot]] void note_memset(CUstream stream) {
   if (can_memsets_fault || own_latest.stream != stream || own_latest.lane != latest_lane) note_other_work();
 }
 
@@ -49,8 +49,8 @@ void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream st
   if (status != CUDA_SUCCESS) report_probe_failure("mark a stream's progress", status);
 }
 
-CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
-                     FunctionRef<CUresult> real) {
+[[gnu::hot]] CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream,
+                                  CUgraphExec graph, FunctionRef<CUresult> real) {
   const ProbeContext* probes = probe_context_of(ring, call_at(ring, position), stream);
   if (probes == nullptr ||
       !wire::is_free_mark(ring.pinned()->mark_at(position).load(std::memory_order_relaxed))) {
@@ -65,15 +65,13 @@ CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstr
   const bool is_next = follows_own_launch(call_at(ring, position), stream);
   mark.store(wire::mark_of(position, is_next ? Progress::kNext : Progress::kWaiting),
              std::memory_order_relaxed);
-  const ReplayOrder replay(graph, *probes, stream);
+  std::optional<ReplayOrder> replay;
+  if (graph != nullptr) replay.emplace(graph, *probes, stream);
   if (!is_next) write(probes->address_of(&mark), wire::mark_of(position, Progress::kBegun));
-  if (replay.cell() != 0) write(replay.cell() + offsetof(GraphCell, position), position);
+  if (replay && replay->cell() != 0) write(replay->cell() + offsetof(GraphCell, position), position);
 
   const CUresult result = real();
 
-  // The GPU wrote the next launch's mark last, so no cache has it.
-  for (const std::uint64_t cells : {0, 8, 16})
-    wire::prefetch_to_write(&ring.pinned()->mark_at(ring.head() + cells * wire::kCellBytes));
   // Also after a refusal, since the mark before it is on its way.
   const CUresult status = write(probes->address_of(&mark), wire::mark_of(position, Progress::kEnded));
   if (status != CUDA_SUCCESS && !wire::is_fault(status)) [[unlikely]] {

@@ -9,6 +9,14 @@ namespace kspy::shim {
 CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstream stream, CUgraphExec graph,
                      FunctionRef<CUresult> real);
 
+// The GPU has just written beside the next launch's mark, which takes that line from the cache.
+inline void prefetch_mark(const wire::RingWriter& ring) {
+  if (wire::PinnedArea* area = ring.pinned()) {
+    for (const std::uint64_t cells : {1, 9})
+      wire::prefetch_to_write(&area->mark_at(ring.head() + cells * wire::kCellBytes));
+  }
+}
+
 // --check-bounds: has the GPU tell when the call's work, which is on the stream by now, has ended.
 void mark_lane(const wire::RingWriter& ring, const wire::Call& call, CUstream stream);
 

@@ -92,7 +92,8 @@ bool is_managed(std::uint64_t address) {
 wire::Call describe_call(const wire::RingWriter& ring, wire::Api api, CUstream stream) {
   const std::uint64_t ticks = wire::read_ticks(ring.collector().tick_source);
   wire::Call call{ticks, wire::kUnknownStream, thread_id(), wire::kUnknownDevice, api, 0};
-  if (!has_driver()) return call;
+  if (!has_driver()) [[unlikely]]
+    return call;
 
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   const bool is_valid = !expects_captures() || driver().capture_status(stream, &capture) == CUDA_SUCCESS;

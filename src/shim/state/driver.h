@@ -111,7 +111,7 @@ struct Driver {
 
 namespace detail {
 inline std::atomic<const Driver*> found_driver;
-[[gnu::cold]] const Driver& find_driver();
+[[gnu::cold, gnu::noinline]] const Driver& find_driver();
 }  // namespace detail
 
 // For hooks on the driver, which know that it is loaded.

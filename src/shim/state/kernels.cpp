@@ -148,7 +148,7 @@ void send_kernel(const ColdSection& cold, wire::RingWriter& ring, KernelEntry& e
   entry.description = description;
 }
 
-[[gnu::noinline]] Kernel describe_driver_kernel(wire::RingWriter& ring, const void* handle) {
+[[gnu::noinline, gnu::cold]] Kernel describe_driver_kernel(wire::RingWriter& ring, const void* handle) {
   const KeepErrno keep_errno;
   const std::uint32_t epoch = driver_handles.epoch.load();
   const DriverAnswer answer = ask_driver(handle);
@@ -205,7 +205,8 @@ KernelCode DriverAnswer::code(const ColdSection& cold) const {
 
 const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* function) {
   const Hint& hint = hint_for(function);
-  if (hint.function.load(std::memory_order_relaxed) != function) return nullptr;
+  if (hint.function.load(std::memory_order_relaxed) != function) [[unlikely]]
+    return nullptr;
   const KernelEntry* entry = hint.entry.load(std::memory_order_acquire);
   wire::prefetch_to_read(entry);
   wire::prefetch_to_read(hint.layout.load(std::memory_order_relaxed));
@@ -214,7 +215,8 @@ const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* fun
 }
 
 Kernel driver_kernel(wire::RingWriter& ring, const void* handle, const KernelEntry* hint) {
-  if (hint != nullptr && hint->handle == handle && driver_handles.is_current(*hint)) return hint->kernel();
+  if (hint != nullptr && hint->handle == handle && driver_handles.is_current(*hint)) [[likely]]
+    return hint->kernel();
   if (const KernelEntry* entry = driver_handles.find_current(handle)) return entry->kernel();
   return handle != nullptr ? describe_driver_kernel(ring, handle) : Kernel();
 }

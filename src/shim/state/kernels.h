@@ -24,15 +24,15 @@ struct KernelEntry;
 // runtime hook starts fetching what the driver's hook will need, which arrives while the runtime
 // works. Null unless the function has reached the driver before. The result is only a hint, checked before
 // use.
-[[gnu::hot]] const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* function);
+const KernelEntry* prefetch_kernel(const wire::RingWriter& ring, const void* function);
 
 // For a CUfunction or a CUkernel. The first use of a handle describes it to the collector.
-[[gnu::hot]] Kernel driver_kernel(wire::RingWriter& ring, const void* handle,
-                                  const KernelEntry* hint = nullptr);
+Kernel driver_kernel(wire::RingWriter& ring, const void* handle, const KernelEntry* hint = nullptr);
 
 // For a host function. Only with `need_layout` does the collector read its image for the layout, since the
 // driver can usually give that.
-[[gnu::cold]] Kernel host_kernel(wire::RingWriter& ring, const void* function, bool need_layout);
+[[gnu::cold, gnu::noinline]] Kernel host_kernel(wire::RingWriter& ring, const void* function,
+                                                bool need_layout);
 
 // Runtimes and libraries ask the driver for the same handle before every launch, which must not take the
 // lock.
@@ -41,7 +41,7 @@ void note_handed_out(const ColdSection& cold, const void* handle);
 
 // Whether a launch of this host function has been seen to reach a hook on the driver.
 bool reaches_driver(const void* function);
-[[gnu::cold]] void note_reaches_driver(const void* function, const void* driver_handle);
+[[gnu::cold, gnu::noinline]] void note_reaches_driver(const void* function, const void* driver_handle);
 
 // Called before anything that lets a handle come to mean another kernel.
 void forget_driver_kernels();

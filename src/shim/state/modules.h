@@ -104,8 +104,8 @@ cudaError_t get_runtime_kernel(RealOf<cudaError_t> real, void** kernel, const vo
 // runtime then refuses the launch without calling the driver, so kspy sees nothing else of that launch.
 void report_if_refused(CUresult result, const char* symbol, const char* path,
                        FunctionRef<Image*, const ColdSection&> find_image);
-[[gnu::cold]] void report_if_module_refused(CUresult result, const void* module,
-                                            const char* symbol = nullptr);
-[[gnu::cold]] void report_if_kernel_refused(CUresult result, const void* kernel);
+[[gnu::cold, gnu::noinline]] void report_if_module_refused(CUresult result, const void* module,
+                                                           const char* symbol = nullptr);
+[[gnu::cold, gnu::noinline]] void report_if_kernel_refused(CUresult result, const void* kernel);
 
 }  // namespace kspy::shim

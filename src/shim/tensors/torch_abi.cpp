@@ -166,7 +166,8 @@ void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
   }
 }
 
-[[gnu::flatten]] void TorchAbi::add_shapes(std::span<const IValue> inputs, WordScratch& words) const {
+[[gnu::flatten, gnu::hot]] void TorchAbi::add_shapes(std::span<const IValue> inputs,
+                                                     WordScratch& words) const {
   for (const IValue& input : inputs) {
     if (is_tensor_list(input)) {
       for (const IValue& element : input.elements()) add_shape(element, words);
