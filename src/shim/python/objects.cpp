@@ -235,7 +235,7 @@ bool is_instance(Object object, Object type) {
   return own_type == type || found->is_subtype(own_type, type) != 0;
 }
 
-bool refers_to(Object weak_reference, Object object) {
+[[gnu::hot]] bool refers_to(Object weak_reference, Object object) {
   return field<Object>(weak_reference, api().offsets.header_bytes()) == object;
 }
 

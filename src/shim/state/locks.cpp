@@ -35,13 +35,13 @@ void check_order(Lock lock) {
 
 }  // namespace
 
-OrderedLock::OrderedLock(Lock lock) : lock_(lock) {
+[[gnu::hot]] OrderedLock::OrderedLock(Lock lock) : lock_(lock) {
   if (depth_of(lock)++ > 0) return;
   check_order(lock);
   mutex_of(lock).lock();
 }
 
-OrderedLock::~OrderedLock() {
+[[gnu::hot]] OrderedLock::~OrderedLock() {
   if (--depth_of(lock_) == 0) mutex_of(lock_).unlock();
 }
 

@@ -1,6 +1,7 @@
 // Every lock of the library, the one order in which a thread may take them, and a map that needs none.
 #pragma once
 
+#include <bit>
 #include <memory_resource>
 #include <mutex>
 
@@ -99,41 +100,49 @@ template <typename Entry>
 class HandleMap {
  public:
   Entry* find(const void* handle) const {
-    Table* table = table_.load(std::memory_order_acquire);
-    return table != nullptr ? probe(*table, handle).second : nullptr;
+    const std::span cells = this->cells();
+    return !cells.empty() ? probe(cells, handle).second : nullptr;
   }
 
   Entry& find_or_add(const ColdSection& cold, const void* handle) {
     if (Entry* known = find(handle)) return *known;
-    if (++size_ * 2 > (table_.load() != nullptr ? table_.load()->size() : 0)) grow(cold);
+    if (++size_ * 2 > cells().size()) grow(cold);
     auto* entry = &cold.make_lasting<Entry>(handle);
-    probe(*table_.load(), handle).first->store(entry);
+    probe(cells(), handle).first->store(entry);
     return *entry;
   }
 
  private:
-  using Table = std::pmr::vector<std::atomic<Entry*>>;
+  using Cell = std::atomic<Entry*>;
+  static constexpr int kWidthBits = 6;
+
+  std::span<Cell> cells() const {
+    const std::uintptr_t table = table_.load(std::memory_order_acquire);
+    if (table == 0) return {};
+    return {reinterpret_cast<Cell*>(table >> kWidthBits), std::size_t{1} << table % (1U << kWidthBits)};
+  }
 
   // The cell that holds the handle's entry, or the empty one where it would go.
-  static std::pair<std::atomic<Entry*>*, Entry*> probe(Table& table, const void* handle) {
+  static std::pair<Cell*, Entry*> probe(std::span<Cell> cells, const void* handle) {
     for (std::size_t index = number_of(handle) * 0x9E3779B97F4A7C15 >> 32;; ++index) {
-      std::atomic<Entry*>& cell = table[index & (table.size() - 1)];
+      Cell& cell = cells[index & (cells.size() - 1)];
       Entry* entry = cell.load(std::memory_order_acquire);
       if (entry == nullptr || entry->handle == handle) return {&cell, entry};
     }
   }
 
-  // The old table stays, for the threads that are reading it.
+  // The old cells stay, for the threads that are reading them.
   void grow(const ColdSection& cold) {
-    Table* old = table_.load();
-    auto* larger = &cold.make_lasting<Table>(old != nullptr ? old->size() * 2 : 16);
-    for (std::size_t index = 0; old != nullptr && index < old->size(); ++index) {
-      if (Entry* entry = (*old)[index].load()) probe(*larger, entry->handle).first->store(entry);
+    auto& larger = cold.make_lasting<std::pmr::vector<Cell>>(std::max<std::size_t>(cells().size() * 2, 16));
+    for (const Cell& cell : cells()) {
+      if (Entry* entry = cell.load()) probe(larger, entry->handle).first->store(entry);
     }
-    table_.store(larger);
+    table_ = number_of(larger.data()) << kWidthBits | static_cast<unsigned>(std::countr_zero(larger.size()));
   }
 
-  std::atomic<Table*> table_ = nullptr;
+  // The cells' address and the logarithm of their count. In one word, they cost a lookup no miss of their
+  // own.
+  std::atomic<std::uintptr_t> table_ = 0;
   std::size_t size_ = 0;
 };
 

@@ -189,7 +189,8 @@ PyRef read_new_model(wire::RingWriter& ring, const Interpreter& python, Object m
 }
 
 // `current` is the model that the thread was in at its last operator, and so has been read.
-void learn_running_modules(wire::RingWriter& ring, const Interpreter& python, Object current) {
+[[gnu::noinline]] void learn_running_modules(wire::RingWriter& ring, const Interpreter& python,
+                                             Object current) {
   std::vector<Object> running;
   for_each_running_module(python, [&](Object module) {
     running.push_back(module);
@@ -211,7 +212,8 @@ void learn_running_modules(wire::RingWriter& ring, const Interpreter& python, Ob
   forget_dead_modules();
 }
 
-void read_gradients(wire::RingWriter& ring, const Interpreter& python, std::span<const Object> models) {
+[[gnu::noinline]] void read_gradients(wire::RingWriter& ring, const Interpreter& python,
+                                      std::span<const Object> models) {
   const Gil gil;
   if (!gil) return;
   for (const Object each : models) {
@@ -225,7 +227,7 @@ bool is_inside(std::string_view path, std::string_view outer) {
 }
 
 // Sets the layer's model and path. False if kspy does not know a module, or should read the model again.
-bool look_up(const Interpreter& python, Layer& layer) {
+[[gnu::hot]] bool look_up(const Interpreter& python, Layer& layer) {
   const Object earlier_model = std::exchange(layer.model, nullptr);
   layer.path.clear();
   layer.is_in_module = false;
@@ -246,7 +248,7 @@ bool look_up(const Interpreter& python, Layer& layer) {
 }
 
 // Empty outside any call of the model. Given the frame where the call is expected, it skips those within.
-ModelCall call_of(const Interpreter& python, Object model, Object expected_frame = nullptr) {
+[[gnu::hot]] ModelCall call_of(const Interpreter& python, Object model, Object expected_frame = nullptr) {
   constexpr std::uint64_t kFactor = 0x100000001B3;
   ModelCall call;
   if (model == nullptr) return call;
@@ -267,7 +269,7 @@ ModelCall call_of(const Interpreter& python, Object model, Object expected_frame
 
 }  // namespace
 
-void update_layer(wire::RingWriter& ring, Layer& layer, FunctionRef<bool> may_take_gil) {
+[[gnu::hot]] void update_layer(wire::RingWriter& ring, Layer& layer, FunctionRef<bool> may_take_gil) {
   const Interpreter* python = python_interpreter();
   if (python == nullptr) return;
   if (layer.has_new_gradients && may_take_gil()) {

@@ -42,7 +42,7 @@ void add_passed_to_triton(WordScratch& words) {
 
 }  // namespace
 
-void ThreadTensors::look_at_python(wire::RingWriter& ring, FunctionRef<bool> may_take_gil) {
+[[gnu::hot]] void ThreadTensors::look_at_python(wire::RingWriter& ring, FunctionRef<bool> may_take_gil) {
   if (std::exchange(is_in_python_, true)) return;
   // The autograd engine holds locks of its own, and changes the gradients.
   update_layer(ring, layer_, [&] { return !serves_backward_ && node().thread == 0 && may_take_gil(); });
@@ -50,7 +50,7 @@ void ThreadTensors::look_at_python(wire::RingWriter& ring, FunctionRef<bool> may
   is_in_python_ = false;
 }
 
-void ThreadTensors::note_forward(wire::RingWriter& ring, std::int64_t sequence) {
+[[gnu::hot]] void ThreadTensors::note_forward(wire::RingWriter& ring, std::int64_t sequence) {
   last_sequence_ = sequence;
   if (!std::exchange(may_have_new_layer_, false) || forward_layer_ == layer_.path) return;
   forward_layer_ = layer_.path;
@@ -68,8 +68,8 @@ void ThreadTensors::lose_forward() {
   ring->send(wire::EventKind::kForward, wire::ForwardEvent{{torch.thread_id(), last_sequence_}, 0});
 }
 
-void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view name,
-                          std::span<const IValue> inputs) {
+[[gnu::hot]] void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view name,
+                                       std::span<const IValue> inputs) {
   const std::uint64_t forward_thread = torch.forward_thread_of(call);
   const std::int64_t sequence = torch.sequence_of(call);
   const bool is_nested = is_within_operator();
@@ -93,7 +93,7 @@ void ThreadTensors::enter(wire::RingWriter& ring, Words call, std::string_view n
   if (!inputs.empty()) torch.add_values(inputs, inputs_);
 }
 
-void ThreadTensors::send_outputs(const Call& ended, std::size_t depth) {
+[[gnu::hot]] void ThreadTensors::send_outputs(const Call& ended, std::size_t depth) {
   wire::RingWriter* ring = connected_ring();
   if (ring == nullptr) return;
   const KeepErrno keep_errno;
@@ -104,7 +104,7 @@ void ThreadTensors::send_outputs(const Call& ended, std::size_t depth) {
   ring->send(wire::EventKind::kOutputs, event, outputs_);
 }
 
-void ThreadTensors::leave(Words call) {
+[[gnu::hot]] void ThreadTensors::leave(Words call) {
   const auto ended = find_call(calls_, call);
   if (ended == calls_.end()) return;
   // What `torch.empty` returns may go to a kernel that no operator launches.
@@ -118,7 +118,7 @@ void ThreadTensors::leave(Words call) {
   calls_.erase(ended, calls_.end());
 }
 
-void ThreadTensors::send_scope(wire::RingWriter& ring) {
+[[gnu::hot]] void ThreadTensors::send_scope(wire::RingWriter& ring) {
   const KeepErrno keep_errno;
   // Not a member, since a finalizer can launch while the GIL is held below.
   WordScratch passed;

@@ -179,7 +179,7 @@ void TorchAbi::add_shape(const IValue& value, WordScratch& words) const {
 
 // A FunctionSchema begins with two strings and its arguments. An Argument begins with its name, and ends with
 // its AliasInfo and two flags.
-void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
+[[gnu::hot]] void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
   const Words arguments = words_at(call[name_at_]) + 2 * string_words();
   const std::size_t count = input_count_(call);
   // An operator with no arguments still has a schema.
@@ -198,14 +198,15 @@ void TorchAbi::add_schema(Words call, Scratch<char>& text) const {
   }
 }
 
-[[gnu::flatten]] void TorchAbi::add_values(std::span<const IValue> values, WordScratch& words) const {
+[[gnu::flatten, gnu::hot]] void TorchAbi::add_values(std::span<const IValue> values,
+                                                     WordScratch& words) const {
   const std::size_t start = words.size();
   for (const IValue& value : values) add_value(value, 0, words);
   if (words.size() - start > wire::kMaxValueWords) words.cut_to(start);
 }
 
-[[gnu::flatten, gnu::noinline]] void TorchAbi::add_list(const IValue& list, int depth,
-                                                        WordScratch& words) const {
+[[gnu::flatten, gnu::noinline, gnu::hot]] void TorchAbi::add_list(const IValue& list, int depth,
+                                                                  WordScratch& words) const {
   add_header({.kind = wire::ValueKind::kList, .count = size_of(list.elements())}, words);
   for (const IValue& element : list.elements()) add_value(element, depth + 1, words);
 }

@@ -325,8 +325,8 @@ class Watch {
 
 }  // namespace
 
-std::int32_t watch_call(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
-                        const Watched& watched, FunctionRef<std::int32_t> real) {
+[[gnu::hot]] std::int32_t watch_call(wire::RingWriter& ring, std::uint64_t position, CUstream stream,
+                                     const Watched& watched, FunctionRef<std::int32_t> real) {
   const bool is_plain_launch = watched.graph == nullptr && watched.is_never_watched != nullptr;
   if (is_plain_launch && ring.collector().records_python_stacks && threads_in_watch == 0 &&
       is_excused(ring, position, 1, *watched.is_never_watched, true) &&
