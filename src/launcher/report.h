@@ -187,6 +187,10 @@ class Report {
       say("{} failed with {}: this machine has no GPU, or no driver new enough for the program. "
           "The records show what the program asked for",
           counted(counts_.failed, "launch", "launches"), counts_.first_failure);
+    } else if (counts_.failed > 0 && counts_.failed == counts_.recorded && digest_.in_order().empty()) {
+      say("every recorded launch failed, the first with {}. Check what CUDA's earlier calls returned, and "
+          "see kspy doctor",
+          counts_.first_failure);
     }
     if (is_watched()) {
       say("{} of {} in {}", counted(counts_.recorded, "launch", "launches"),

@@ -44,6 +44,13 @@ def test_without_a_gpu(tracer, program, name, preload):
     assert "has no GPU" in run.messages[0]
 
 
+def test_a_run_says_if_every_launch_failed(mock, program):
+    """A real runtime cannot start on the mock driver, and no finding explains that."""
+    run = mock.trace([program(SHARED[0])])
+    (message,) = run.messages
+    assert f"every recorded launch failed, the first with {run.launches[0]['status']}." in message
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("old_driver", [False, True])
 @pytest.mark.parametrize("name", [*SHARED, "runtime_routes_static", "runtime_routes_cuda12_static"])
