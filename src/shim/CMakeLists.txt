@@ -35,6 +35,8 @@ target_include_directories(kspy_shim PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_link_libraries(kspy_shim PRIVATE Threads::Threads ${CMAKE_DL_LIBS} ${KSPY_ZSTD} ${KSPY_LZ4} ${KSPY_IBERTY})
 # Without exceptions, a thread's cancellation unwinds through the hooks with no help from our private runtime.
 target_compile_options(kspy_shim PRIVATE -fno-exceptions -fno-rtti)
+# Link-time optimisation, which distributions turn on, would drop the exports of hooks/table.cpp.
+target_compile_options(kspy_shim PRIVATE -fno-lto)
 target_link_options(
   kspy_shim PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--gc-sections,-z,defs,-z,nodelete,-z,now)

@@ -67,8 +67,7 @@ inline void forget_libraries() { library_epoch.fetch_add(1); }
 
 using QueryNames = std::array<const char*, 2>;
 
-[[gnu::cold, gnu::noinline]] inline const Library& add_library(const void* function,
-                                                               const QueryNames& names) {
+[[gnu::cold, gnu::noinline]] inline const Library& add_library(const void* function, QueryNames names) {
   const ColdSection cold;
   Library& library = libraries.find_or_add(cold, function);
   const std::optional<LoadedObject> object = object_at(function);
@@ -82,7 +81,7 @@ using QueryNames = std::array<const char*, 2>;
   return library;
 }
 
-inline const Library& library_of(const void* function, const QueryNames& names) {
+inline const Library& library_of(const void* function, QueryNames names) {
   const Library* known = libraries.find(function);
   return known != nullptr && known->epoch == library_epoch ? *known : add_library(function, names);
 }

@@ -100,7 +100,8 @@ template <typename Call>
   const Kernel kernel = driver_kernel(*ring, request.function, outer != nullptr ? outer->hint : nullptr);
   if (outer != nullptr) {
     if (outer->slot) [[unlikely]]
-      ring->finish(outer->slot, outer->driver_succeeded ? 0 : wire::kStatusSuperseded);
+      ring->finish(outer->slot,
+                   outer->driver_succeeded ? std::uint16_t{CUDA_SUCCESS} : wire::kStatusSuperseded);
     request.api = outer->api;
   }
   const wire::Slot slot = begin_launch(*ring, kernel, request);

@@ -1,5 +1,4 @@
 // Expands hook_table.h into exports and wrappers.
-#include "binary/pytorch.h"
 #include "shim/hook_table.h"
 #include "shim/hooks/calls.h"
 #include "shim/hooks/gemm.h"
@@ -41,13 +40,11 @@ constexpr bool is_guarded(std::string_view symbol) {
 
 // A framework calls these for each of its kernels, and by then the processor has forgotten the hook's code.
 // So each is one function, and they lie together.
-constexpr bool is_hot(std::string_view symbol) {
-  constexpr auto kHot = std::to_array<std::string_view>(
-      {"cudaLaunchKernel", "__cudaLaunchKernel", "cudaLaunchKernelExC", "cuLaunchKernel", "cuLaunchKernelEx",
-       "cuKernelGetFunction", "cuKernelGetAttribute", "cuKernelSetAttribute", "cuMemsetD8Async",
-       "cublasSetWorkspace_v2", "cublasLtMatmul", "cublasGemmEx", binary::torch_symbol::kReportMemory});
-  return std::ranges::count(kHot, symbol) > 0;
-}
+constexpr auto kHotRows = std::to_array<Row>(
+    {kRowcudaLaunchKernel, kRow__cudaLaunchKernel, kRowcudaLaunchKernelExC, kRowcuLaunchKernel,
+     kRowcuLaunchKernelEx, kRowcuKernelGetFunction, kRowcuKernelGetAttribute, kRowcuKernelSetAttribute,
+     kRowcuMemsetD8Async, kRowcublasSetWorkspace_v2, kRowcublasLtMatmul, kRowcublasGemmEx,
+     kRow_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE});
 
 // Not object_at, since a tool may hand out generated code, which no library holds.
 bool is_unmapped(const void* function) {
@@ -74,12 +71,13 @@ struct Entry<Index, std::index_sequence<Wrapper...>, Handler, Rest...> {
   using Result = std::conditional_t<kOnlyLooks<First>, CUresult, Returned>;
   using Function = Result (*)(Named..., Rest...);
   static constexpr bool kIsGuarded = is_guarded(kHooks[Index].symbol);
-  static constexpr bool kIsHot = is_hot(kHooks[Index].symbol);
+  static constexpr bool kIsHot = std::ranges::count(kHotRows, Index) > 0;
   static constexpr bool kLoadsImage = kHooks[Index].symbol.find("Load") != std::string_view::npos;
   static constexpr DefaultStream kNullMeans = kHooks[Index].is_per_thread() ? kPerThread : kLegacy;
   static constexpr bool kCanReturnFault =
       kHooks[Index].is_in_driver() || kHooks[Index].symbol.find("cudaLaunch") != std::string_view::npos;
   static constexpr const char* kSymbol = kHooks[Index].symbol.data();
+  static_assert(!(kIsHot && kLoadsImage), "a hot entry does not note its caller");
 
   [[gnu::noinline]] static Result call(Named... named, Rest... rest, void* real) {
     return handle_and_check(named..., rest..., real);

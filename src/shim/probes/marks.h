@@ -12,7 +12,7 @@ CUresult mark_around(const wire::RingWriter& ring, std::uint64_t position, CUstr
 // The GPU has just written beside the next launch's mark, which takes that line from the cache.
 inline void prefetch_mark(const wire::RingWriter& ring) {
   if (wire::PinnedArea* area = ring.pinned()) {
-    for (const std::uint64_t cells : {1, 9})
+    for (const std::uint64_t cells : {0, 8})
       wire::prefetch_to_write(&area->mark_at(ring.head() + cells * wire::kCellBytes));
   }
 }
