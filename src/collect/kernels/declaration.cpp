@@ -8,6 +8,7 @@
 namespace kspy::collect {
 namespace {
 
+using binary::is_among;
 using SourceTokens = std::span<const std::string_view>;
 
 std::string without_comments(std::string_view source) {
@@ -25,10 +26,6 @@ std::string without_comments(std::string_view source) {
   return code;
 }
 
-bool is_one_of(std::string_view token, std::initializer_list<std::string_view> words) {
-  return std::ranges::count(words, token) > 0;
-}
-
 DeclaredParam read_declared(SourceTokens tokens, const std::set<std::string_view>& macros) {
   std::vector<std::string_view> words;
   // CuPy marks its inputs by a const array.
@@ -36,13 +33,13 @@ DeclaredParam read_declared(SourceTokens tokens, const std::set<std::string_view
   for (const std::string_view token : tokens) {
     if (token == "=") break;
     const bool is_about_copy = token == "const" && (!is_pointer || (!words.empty() && words.back() == "*"));
-    if (!is_about_copy && !is_one_of(token, {"__restrict__", "__restrict", "__grid_constant__", "volatile"}))
+    if (!is_about_copy && !is_among(token, {"__restrict__", "__restrict", "__grid_constant__", "volatile"}))
       words.push_back(token);
   }
-  if (words.empty() || is_one_of(words.back(), {"]", ")"})) return {};
+  if (words.empty() || is_among(words.back(), {"]", ")"})) return {};
   DeclaredParam param;
   if (words.size() > 1 && binary::is_word(words.back()[0]) &&
-      !is_one_of(words.back(), {"char", "short", "int", "long", "double"})) {
+      !is_among(words.back(), {"char", "short", "int", "long", "double"})) {
     param.name = words.back();
     words.pop_back();
   }
@@ -59,14 +56,14 @@ DeclaredParam read_declared(SourceTokens tokens, const std::set<std::string_view
 std::vector<DeclaredParam> read_declared_list(SourceTokens tokens, const std::set<std::string_view>& macros) {
   std::vector<DeclaredParam> params;
   std::size_t depth = 0, start = 0;
-  for (std::size_t at = 0; at < tokens.size() && !is_one_of(tokens[at], {"#", ";", "{"}); ++at) {
-    if (depth == 0 && is_one_of(tokens[at], {",", ")"})) {
+  for (std::size_t at = 0; at < tokens.size() && !is_among(tokens[at], {"#", ";", "{"}); ++at) {
+    if (depth == 0 && is_among(tokens[at], {",", ")"})) {
       params.push_back(read_declared(tokens.subspan(start, at - start), macros));
       if (tokens[at] == ")") return params;
       start = at + 1;
     }
-    if (is_one_of(tokens[at], {"(", "<"})) ++depth;
-    if (is_one_of(tokens[at], {")", ">"}) && depth > 0) --depth;
+    if (is_among(tokens[at], {"(", "<"})) ++depth;
+    if (is_among(tokens[at], {")", ">"}) && depth > 0) --depth;
   }
   return {};
 }
@@ -83,13 +80,13 @@ std::vector<DeclaredParam> declared_params(std::string_view source, std::string_
   bool is_in_kernels_head = false;
   for (std::size_t at = 0; at + 1 < tokens.size(); ++at) {
     if (tokens[at] == "define") macros.insert(tokens[at + 1]);
-    if (is_one_of(tokens[at], {"__global__", ";", "{"})) is_in_kernels_head = tokens[at] == "__global__";
+    if (is_among(tokens[at], {"__global__", ";", "{"})) is_in_kernels_head = tokens[at] == "__global__";
     if (!is_in_kernels_head || tokens[at] != kernel || tokens[at + 1] != "(") continue;
     std::vector<DeclaredParam> params = read_declared_list(SourceTokens(tokens).subspan(at + 2), macros);
     if (params.empty() || (!found.empty() && params != found)) return {};
     found = std::move(params);
     // The list has been read, so the search stays linear.
-    while (at + 2 < tokens.size() && !is_one_of(tokens[at + 1], {";", "{"})) ++at;
+    while (at + 2 < tokens.size() && !is_among(tokens[at + 1], {";", "{"})) ++at;
   }
   return found;
 }
