@@ -26,13 +26,16 @@ std::string without_comments(std::string_view source) {
   return code;
 }
 
+// It is passed by value, but its const marks an input, as a pointer's does.
+bool is_cupy_array(SourceTokens tokens) { return is_among("CArray", tokens); }
+
 DeclaredParam read_declared(SourceTokens tokens, const std::set<std::string_view>& macros) {
   std::vector<std::string_view> words;
-  // CuPy marks its inputs by a const array.
-  const bool is_pointer = std::ranges::count(tokens, "*") + std::ranges::count(tokens, "CArray") > 0;
+  const bool leads_to_data = is_among("*", tokens) || is_cupy_array(tokens);
   for (const std::string_view token : tokens) {
     if (token == "=") break;
-    const bool is_about_copy = token == "const" && (!is_pointer || (!words.empty() && words.back() == "*"));
+    const bool is_about_copy =
+        token == "const" && (!leads_to_data || (!words.empty() && words.back() == "*"));
     if (!is_about_copy && !is_among(token, {"__restrict__", "__restrict", "__grid_constant__", "volatile"}))
       words.push_back(token);
   }
