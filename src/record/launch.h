@@ -494,6 +494,11 @@ inline constexpr std::string_view kRecomputed = "(recomputed)";
 // The autograd engine opens one around each node of a backward pass.
 inline bool is_autograd_step(std::string_view op) { return op.starts_with("autograd::engine::"); }
 
+// torch.compile opens one around the code that it has made.
+inline bool is_compiled_region(std::string_view op) {
+  return op.starts_with("Torch-Compiled Region") || op.starts_with("CompiledFunction");
+}
+
 struct KernelCall : Call, Observation {
   std::string_view api, status, label, name, demangled, mangled;
   std::optional<std::int64_t> gpu_start_us, gpu_delay_ns;

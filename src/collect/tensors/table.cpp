@@ -43,11 +43,8 @@ std::string_view owner_of(std::string_view name) {
 }
 
 bool is_compiled(const Operator* op) {
-  const auto is_region = [](const std::string& name) {
-    return name.starts_with("Torch-Compiled Region") || name.starts_with("CompiledFunction");
-  };
-  return op != nullptr &&
-         (is_region(op->name) || (op->parents && std::ranges::any_of(*op->parents, is_region)));
+  return op != nullptr && (record::is_compiled_region(op->name) ||
+                           (op->parents && std::ranges::any_of(*op->parents, record::is_compiled_region)));
 }
 
 // For a launch of a module's forward pass. Within a backward node, a checkpoint is running that again.

@@ -124,10 +124,6 @@ void add_operands(const record::Gemm& gemm, Call& call) {
   }
 }
 
-bool is_compiled_region(std::string_view op) {
-  return op.starts_with("Torch-Compiled") || op.starts_with("CompiledFunction");
-}
-
 // Their number varies, and their inputs may be made up.
 bool is_trial_frame(const record::Frame& frame) {
   return frame.file.ends_with("_dynamo/convert_frame.py") ||
@@ -142,8 +138,9 @@ Call call_of(const record::Launch& launch) {
             .tid = launch.tid};
   Output& site = call.site;
   site.is_gemm = launch.gemm != nullptr;
-  site.is_compiled = is_compiled_region(site.op) ||
-                     (launch.op_parents && std::ranges::any_of(*launch.op_parents, is_compiled_region));
+  site.is_compiled =
+      record::is_compiled_region(site.op) ||
+      (launch.op_parents && std::ranges::any_of(*launch.op_parents, record::is_compiled_region));
   site.is_backward = launch.op_parents && std::ranges::any_of(*launch.op_parents, record::is_autograd_step);
   const std::string shapes = launch.op_shapes ? fmt::format("{}", *launch.op_shapes) : "";
   site.form = std::hash<std::string>()(launch.op_shapes || call.site.is_gemm ? shapes : site.label);
