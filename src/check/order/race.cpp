@@ -277,7 +277,6 @@ class RaceCheck final : public Check {
 
   void count(const record::Work& work, const Actor& actor, const Pair& worst) {
     std::string_view unchecked = work.skipped;
-    const auto is_surely_stale = [](const record::Use& use) { return is_stale(use) && use.doubt.empty(); };
     if (std::ranges::any_of(work.uses, is_freed) && std::ranges::none_of(work.uses, is_surely_stale))
       unchecked = "kspy cannot tell if it uses a pointer to freed memory";
     if (ordering_.take_overflow())

@@ -29,6 +29,7 @@ inline record::Related related_site(const record::Site& site, std::string role) 
 
 inline bool is_freed(const record::Use& use) { return use.buffer && use.buffer->freed; }
 inline bool is_stale(const record::Use& use) { return is_freed(use) && use.extent != record::Use::kMaybe; }
+inline bool is_surely_stale(const record::Use& use) { return is_stale(use) && use.doubt.empty(); }
 
 inline std::string doubt_of_use(std::string_view doubt) {
   return fmt::format("The kernel has only SASS, and {}. With PTX, as from -arch=sm_90, kspy could tell",

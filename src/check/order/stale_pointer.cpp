@@ -47,8 +47,7 @@ class StalePointerCheck final : public Check {
   void take(const record::Record& record) override {
     const auto* work = record.as<record::Work>();
     if (work == nullptr) return;
-    auto use = std::ranges::find_if(
-        work->uses, [](const record::Use& each) { return is_stale(each) && each.doubt.empty(); });
+    auto use = std::ranges::find_if(work->uses, is_surely_stale);
     if (use == work->uses.end()) use = std::ranges::find_if(work->uses, is_stale);
     if (use == work->uses.end()) return;
     // All the launches that one early free hits are one finding.
