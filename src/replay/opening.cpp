@@ -88,6 +88,12 @@ void require_intact(const Captured& capture, const CaptureOptions& options, bina
   }
 }
 
+const Operation* blamed_in(const Captured& capture, const Step& step) {
+  if (step.fault.empty() || !capture.blamed) return nullptr;
+  const auto found = std::ranges::find(step.operations, capture.blamed, &Operation::seq);
+  return found != step.operations.end() && found->is_launch() ? &*found : nullptr;
+}
+
 std::vector<const Operation*> selected_launches(const Captured& capture, const CaptureOptions& options) {
   std::vector<const Operation*> launches = capture.launches();
   if (launches.empty()) throw std::runtime_error(options.folder + " holds no launch");

@@ -20,6 +20,9 @@ std::runtime_error cannot_replay(const CaptureOptions& options, const std::strin
 // Its results and its checks.
 std::vector<Result> expected_of(const Step& step);
 
+// The launch to which the log charges the step's fault. Null if there is none.
+const Operation* blamed_in(const Captured& capture, const Step& step);
+
 // Those that --kernel and --seq leave, in order. Throws if there are none.
 std::vector<const Operation*> selected_launches(const Captured& capture, const CaptureOptions& options);
 

@@ -167,7 +167,7 @@ class Report {
     const Operation* launch = launch_to_name(step);
     if (launch == nullptr) return "a copy or a memset";
     const char* graph =
-        launch == blamed_in(step) ? "the graph whose fault was in " : "the graph that starts with ";
+        launch == blamed_in(capture_, step) ? "the graph whose fault was in " : "the graph that starts with ";
     return fmt::format("{}launch {}, {},", step.operations.size() > 1 ? graph : "", *launch->seq,
                        printable(label_of(*launch)));
   }
@@ -268,14 +268,9 @@ class Report {
  private:
   static void print_line(const auto& line) { fmt::print("{}\n", record::json_of(line)); }
 
-  const Operation* blamed_in(const Step& step) const {
-    if (step.fault.empty() || !capture_.blamed) return nullptr;
-    const auto found = std::ranges::find(step.operations, capture_.blamed, &Operation::seq);
-    return found != step.operations.end() && found->is_launch() ? &*found : nullptr;
-  }
-
   const Operation* launch_to_name(const Step& step) const {
-    return blamed_in(step) != nullptr ? blamed_in(step) : first_launch_of(step);
+    const Operation* blamed = blamed_in(capture_, step);
+    return blamed != nullptr ? blamed : first_launch_of(step);
   }
 
   const std::string& label_of(const Operation& launch) {

@@ -28,8 +28,8 @@ const Operation& launch_to_extract(const Captured& capture, const CaptureOptions
   const Step& last = *capture.all<Step>().back();
   if (!last.fault.empty() && last.operations.size() == 1 && launches.back() == last.operations.data())
     return *launches.back();
-  const auto blamed = std::ranges::find(launches, capture.blamed, &Operation::seq);
-  if (!last.fault.empty() && blamed != launches.end()) return **blamed;
+  const auto blamed = std::ranges::find(launches, blamed_in(capture, last));
+  if (blamed != launches.end()) return **blamed;
   const auto symbol_of = [&](const Operation* launch) {
     return capture.kernels.at(*launch->kernel_id).symbol;
   };
