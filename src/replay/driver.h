@@ -57,10 +57,8 @@ inline bool is_fault(CUresult result) {
          result == CUDA_ERROR_LAUNCH_TIMEOUT;
 }
 
-inline std::uint32_t timeout_seconds = 0;  // Of --timeout.
-
 // It polls, because a kernel that ran beside other work may spin for ever without it.
-inline void await_stream() {
+inline void await_stream(std::uint32_t timeout_seconds) {
   const std::int64_t start = now_ns();
   CUresult state = CUDA_SUCCESS;
   while ((state = driver_function<decltype(&cuStreamQuery)>("cuStreamQuery")(nullptr)) ==

@@ -25,8 +25,9 @@ class Machine {
  public:
   // Loads all the code and finds its variables, so that what the driver refuses is known before anything
   // runs.
-  Machine(const Captured& capture, binary::Bytes memory_file, const AddressSpace& space)
-      : memory_file_(memory_file), gpu_name_(open_gpu(capture)) {
+  Machine(const Captured& capture, binary::Bytes memory_file, const AddressSpace& space,
+          std::uint32_t timeout_seconds)
+      : memory_file_(memory_file), timeout_seconds_(timeout_seconds), gpu_name_(open_gpu(capture)) {
     space.map();
     for (const Operation* launch : capture.launches()) load(*launch, capture.kernels.at(*launch->kernel_id));
     for (const record::Region* region : capture.all<record::Region>()) {
@@ -104,7 +105,7 @@ class Machine {
       std::vector<std::uint64_t> params = params_for(operation);
       start(operation, params);
     }
-    await_stream();
+    await_stream(timeout_seconds_);
   }
 
   // Runs them, and returns the nanoseconds that each took on the GPU. `prepare` can queue work before them.
@@ -121,7 +122,7 @@ class Machine {
       start(operations[index], params[index]);
       KSPY_CUDA(cuEventRecord, events_[index + 1], nullptr);
     }
-    await_stream();
+    await_stream(timeout_seconds_);
     std::vector<double> nanoseconds;
     for (std::size_t index = 0; index < count; ++index) {
       float milliseconds = 0;
@@ -360,6 +361,7 @@ class Machine {
   }
 
   binary::Bytes memory_file_;
+  std::uint32_t timeout_seconds_;
   std::string gpu_name_;
   std::map<std::uint32_t, CUmodule> modules_;
   std::map<std::uint32_t, CUfunction> functions_;                         // By kernel id.

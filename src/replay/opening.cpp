@@ -56,7 +56,6 @@ std::runtime_error cannot_replay(const CaptureOptions& options, const std::strin
 }
 
 Captured open_capture(const CaptureOptions& options) {
-  timeout_seconds = options.timeout_seconds;
   Captured capture = Captured::read(options.folder, options.process);
   require_replayable(capture, options);
   require_within_regions(capture);

@@ -423,7 +423,7 @@ struct Replay {
     if (error.result == CUDA_ERROR_LAUNCH_TIMEOUT && !options.is_edited)
       refuse_if(step, fmt::format("has not ended in {} s. If it is only slow, raise --timeout. Or it may "
                                   "wait for work that ran beside it, and a replay runs one at a time",
-                                  timeout_seconds));
+                                  options.timeout_seconds));
     if (!options.is_edited && verifier.is_wrong({0, UINT64_MAX})) {
       report.stop_at(step);
     } else {
@@ -458,7 +458,10 @@ int replay_capture(const ReplayOptions& options) {
   const binary::MappedFile memory(capture.memory_file);
   require_intact(capture, options, memory.bytes());
 
-  Replay replay{capture, options, {capture, memory.bytes(), space}, {capture, memory.bytes(), space}};
+  Replay replay{capture,
+                options,
+                {capture, memory.bytes(), space, options.timeout_seconds},
+                {capture, memory.bytes(), space}};
   replay.run();
   return replay.report.finish(replay.machine.gpu_name());
 }

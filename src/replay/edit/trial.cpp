@@ -407,7 +407,7 @@ int try_changes(const ReplayOptions& options) {
         "--grid, --block, --shared and --arg are for one kernel. Choose it with --kernel or --seq");
   require_known_names(capture, logged, options.dtypes);
 
-  Machine machine(capture, memory.bytes(), space);
+  Machine machine(capture, memory.bytes(), space, options.timeout_seconds);
   std::map<std::uint32_t, LoadedBuild> loaded;
   Machine::Snapshot before;
   TrialReport report(options);

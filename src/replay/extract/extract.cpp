@@ -85,7 +85,7 @@ bool read_from_capture(const Captured& capture, const Logged& logged, const Oper
 void read_from_gpu(const Captured& capture, binary::Bytes memory_file, const Logged& logged,
                    const Operation& wanted, const CaptureOptions& options, Extracted& found) {
   const AddressSpace space(capture);
-  Machine machine(capture, memory_file, space);
+  Machine machine(capture, memory_file, space, options.timeout_seconds);
   play(capture, machine, std::array{&wanted}, [&](const Step& step, const Operation& launch) {
     found.footprint.emplace(
         capture, logged, step, launch, [&](const ByteRange& range) { return machine.read(range); },
