@@ -392,8 +392,9 @@ class LaunchUses {
   // With this launch's other arguments.
   bool may_load(std::uint32_t offset) const {
     const KernelUses* code = launch_.kernel->uses.get();
-    return code == nullptr || !code->sass_reads ||
-           code->sass_reads->uses(launch_.params).at(offset) != binary::Use::kNone;
+    if (code == nullptr || !code->sass_reads) return true;
+    if (param_uses_.empty()) param_uses_ = code->sass_reads->uses(launch_.params);
+    return param_uses_.at(offset) != binary::Use::kNone;
   }
 
   // Such as `has_bias = false` or `beta = 0`, in a kernel that has other memory to work on.
@@ -432,6 +433,7 @@ class LaunchUses {
   OperatorCall* call_;
   bool is_whole_ = true;
   std::vector<const SeenTensor*> added_;
+  mutable std::vector<binary::Use> param_uses_;  // Found on demand, since few launches have a freed pointer.
   Uses uses_;
 };
 
