@@ -188,6 +188,7 @@ void KernelCatalog::read_uses(const Kernel& kernel) {
     if (!uses.sampler) take(binary::as_text(code_of(kernel, binary::CodeKind::kPtx)));
   });
   if (uses.sampler || !has_read_sass) return;
+  // An image keeps one entry inflated, so the search for PTX may have dropped the cubin.
   or_nothing([&] {
     const auto sass = binary::SassKernel::in(*cubin_of(), symbol);
     if (sass.params == kernel.params) uses.sass_reads = binary::find_reads(sass);
