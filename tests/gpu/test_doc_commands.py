@@ -164,14 +164,16 @@ def replay(page):
     page.run("dot", fill={} if shutil.which("dot") else {"dot -Tsvg": "cat"})
     page.shell("cat flow.svg", "32x128 @ 128x10", "from host", "to host")
     page.run("plan mlp")
-    page.run("run_plan", "results match")
+    page.run("run_plan", rf"^\d+ launches ran, and {MATCHES}$")
     page.write("names.py", "from tvm_mlp import model\n" + page.block("python"))
     page.shell(
         "python names.py", *(rf"\d+: '{layer}.{part}'" for layer in "024" for part in ("weight", "bias"))
     )
     provide(page, "train.py", "docs/train.py")
     page.run("--kernel", fill={"rmsnorm": "softmax"})
-    page.shell("kspy replay norm", "replayed 1 launch and", "results match")
+    page.shell(
+        "kspy replay norm", r"\Areplayed 1 launch and 0 copies or memsets on .+: its results match\n\Z"
+    )
 
 
 def command_line(page):
