@@ -163,7 +163,8 @@ class HangAtLastDump final : public Check {
   bool is_whole_ = false;
 };
 
-// With --sync and no marks, a launch that hangs is one whose call does not return.
+// With --sync and no marks, a hang is a wait that does not end. The driver's own call is no such wait, since
+// it can take long to load the code.
 class HangUnderSync final : public Check {
  public:
   using Check::Check;
@@ -184,30 +185,50 @@ class HangUnderSync final : public Check {
   bool wants_launch(bool has_failed) const override { return has_failed && is_on_; }
 
  private:
-  static std::uint64_t ns_between(std::int64_t from_us, std::int64_t to_us) {
-    return from_us < to_us ? (static_cast<std::uint64_t>(to_us) - static_cast<std::uint64_t>(from_us)) * 1000
-                           : 0;
-  }
+  struct Wait {
+    Suspect suspect;
+    std::int64_t since_us = 0;
+
+    std::uint64_t ns_until(std::int64_t end_us) const {
+      return since_us < end_us
+                 ? (static_cast<std::uint64_t>(end_us) - static_cast<std::uint64_t>(since_us)) * 1000
+                 : 0;
+    }
+  };
 
   void add(const record::Launch& launch) {
-    constexpr std::size_t kMaxUnfinished = 64;
-    if (launch.status != "unfinished") return;
-    if (unfinished_.size() == kMaxUnfinished) return void(++unfinished_.back().first.omitted);
-    unfinished_.emplace_back(Suspect{reporter().name(launch)}, launch.time_us.value_or(INT64_MAX));
+    constexpr std::size_t kMaxListed = 64;
+    if (!launch.awaited_since_us) return;
+    const auto wait = [&] { return Wait{{reporter().name(launch)}, *launch.awaited_since_us}; };
+    if (launch.awaited == record::Awaited::kKernel) {
+      if (for_kernels_.size() == kMaxListed) return void(++for_kernels_.back().suspect.omitted);
+      for_kernels_.push_back(wait());
+    } else if (!for_earlier_work_ || *launch.awaited_since_us < for_earlier_work_->since_us) {
+      for_earlier_work_ = wait();
+    }
   }
 
   void conclude(std::int64_t end_us) {
     Scene scene{std::string(Occasion::kEnd), true};
-    for (auto& [suspect, since_us] : std::exchange(unfinished_, {})) {
-      suspect.elapsed_ns = ns_between(since_us, end_us);
-      suspect.is_running = has_awaited_others_;
-      if (suspect.elapsed_ns >= kHangsAfterNs) scene.hung.push_back(std::move(suspect));
+    for (Wait& wait : std::exchange(for_kernels_, {})) {
+      wait.suspect.elapsed_ns = wait.ns_until(end_us);
+      wait.suspect.is_running = has_awaited_others_;
+      if (wait.suspect.elapsed_ns >= kHangsAfterNs) scene.hung.push_back(std::move(wait.suspect));
     }
-    judge_scene(reporter(), scene);
+    const std::optional<Wait> held_up = std::exchange(for_earlier_work_, {});
+    if (held_up) scene.others.push_back({held_up->suspect.launch, "had not begun"});
+    if (!scene.hung.empty()) return report_hung_launches(reporter(), scene);
+    if (!held_up || held_up->ns_until(end_us) < kHangsAfterNs) return;
+    report_hang(
+        reporter(), scene, "earlier work",
+        {.message = fmt::format("--sync had been waiting for the work before a launch for {} when the {}",
+                                duration_text(held_up->ns_until(end_us)), occasion_text(scene.occasion)),
+         .remedy = "Run it again with --locate, which tells what the GPU was in"});
   }
 
   bool is_on_ = false, has_awaited_others_ = false;
-  std::vector<std::pair<Suspect, std::int64_t>> unfinished_;  // With the times of their calls.
+  std::vector<Wait> for_kernels_;
+  std::optional<Wait> for_earlier_work_;  // The longest.
 };
 
 // One check, since the collector asks each prompt one about every launch.

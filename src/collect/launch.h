@@ -123,6 +123,12 @@ struct GpuTime {
   }
 };
 
+// A wait that --sync has ordered, and that has not ended.
+struct SyncWait {
+  std::int64_t since_us = 0;
+  bool is_for_kernel = false;  // Or else for the work before it.
+};
+
 // ProcessTrace fills the same one again and again, so that a plain launch allocates nothing.
 struct Launch {
   wire::LaunchEvent event{};
@@ -136,6 +142,7 @@ struct Launch {
   bool is_selected = false;
   bool is_pending = false;   // The call has not returned, so it has no status.
   bool was_awaited = false;  // kspy has seen it finish without a fault.
+  std::optional<SyncWait> wait;
   std::shared_ptr<const record::LaunchAttributes> attributes;
   std::shared_ptr<const record::Limits> limits;
   std::shared_ptr<Gemm> gemm;
@@ -152,6 +159,7 @@ struct Launch {
     graph = {};
     status = 0;
     is_selected = is_pending = was_awaited = false;
+    wait.reset();
     limits.reset();
     gemm.reset();
     observation.reset();

@@ -499,6 +499,11 @@ inline bool is_compiled_region(std::string_view op) {
   return op.starts_with("Torch-Compiled Region") || op.starts_with("CompiledFunction");
 }
 
+// What --sync waits for, before a launch and after it.
+struct Awaited {
+  static constexpr std::string_view kEarlierWork = "earlier_work", kKernel = "kernel";
+};
+
 struct KernelCall : Call, Observation {
   std::string_view api, status, label, name, demangled, mangled;
   std::optional<std::int64_t> gpu_start_us, gpu_delay_ns;
@@ -506,7 +511,8 @@ struct KernelCall : Call, Observation {
   bool gpu_inferred = false;
   bool has_plain_views =
       false;  // No field: its members of type std::string_view are known to need no escapes.
-  std::string_view untimed;
+  std::string_view untimed, awaited;
+  std::optional<std::int64_t> awaited_since_us;
   std::optional<std::uint32_t> kernel_id, stack_id;
   Dim3 grid{}, block{};
   std::uint32_t shared_bytes = 0;
@@ -598,6 +604,11 @@ struct KernelCall : Call, Observation {
     field("op_args", &Self::op_args, kIfSet,
           "Under [`--tensors`](tensors.md): the innermost module's path, and that operator's arguments");
     Observation::fields(field);
+    field("awaited", &Self::awaited, kIfSet,
+          "If it is `unfinished`, what `--sync` was waiting for: the `kernel`, or its stream's "
+          "`earlier_work`. Absent if the process was in the driver's call",
+          Values{"earlier_work kernel"});
+    field("awaited_since_us", &Self::awaited_since_us, kIfSet, "When that wait began", kNotNegative);
     field("gemm", &Self::gemm, kIfSet, "The GEMM that it belongs to");
     field("code_hash", &Self::code_hash, kIfSet,
           "Its target and a hash of [its code](diff.md#what-counts), as in `sm_90:1f0c5e2ab7d94c31` or "

@@ -106,7 +106,7 @@ class Watcher final : public collect::Observer {
     if (event.moment == Moment::kBegin && event.status == 0) return answer_begin(call);
     if (event.moment == Moment::kBetweenParts) {
       tell(&Part::between_parts, call);
-      return call.device.conclude(call.wants_part ? Action::kRunPart : Action::kFollow);
+      return answer(call, call.wants_part ? Action::kRunPart : Action::kFollow);
     }
     for (Launch& launch : launches)
       launch.was_awaited = event.moment == Moment::kReadyAfter && event.status == 0;
@@ -119,7 +119,7 @@ class Watcher final : public collect::Observer {
     } else if (event.status != 0 && has_selected(launches)) {
       fail(call);
     }
-    call.device.conclude(call.wants_part ? Action::kRunPart : next_after(event));
+    answer(call, call.wants_part ? Action::kRunPart : next_after(event));
   }
 
   void watch_transfer(const wire::WatchEvent& event) override {
@@ -210,6 +210,16 @@ class Watcher final : public collect::Observer {
     tell(&Part::miss, call, reason);
   }
 
+  // If the process ends before it asks again, only this tells a hang from a call that was loading its code.
+  void answer(WatchedCall& call, Action action, const wire::Order& order = {}) const {
+    call.device.conclude(action, order);
+    if (!options_.sync) return;
+    std::optional<collect::SyncWait> wait;
+    if (action == Action::kWait || action == Action::kRunPart)
+      wait = {trace_.clock.now_us(), call.event.moment != Moment::kBegin};
+    for (Launch& launch : call.launches) launch.wait = wait;
+  }
+
   void answer_free(const wire::WatchEvent& event) {
     DeviceReader device(trace_.channel, event.request);
     const auto jobs =
@@ -241,9 +251,10 @@ class Watcher final : public collect::Observer {
     const std::uint32_t observed = needs_all_operators()      ? wire::kAllLaunches
                                    : is_news && !is_far_off() ? wire::kLaunchesAfterNews
                                                               : 0;
-    call.device.conclude(action, {.scan_job = is_scanned ? plan_scans(call) : wire::kNoScanJob,
-                                  .unwatched_until = unwatched_until(call),
-                                  .observed_launches = observed});
+    answer(call, action,
+           {.scan_job = is_scanned ? plan_scans(call) : wire::kNoScanJob,
+            .unwatched_until = unwatched_until(call),
+            .observed_launches = observed});
     tell(&Part::catch_up);
     trace_.log.release_ready();
   }

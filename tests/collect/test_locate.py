@@ -454,6 +454,40 @@ def test_sync_alone_names_a_hang_if_it_has_waited_for_all_other_launches(driver,
     assert text.count("error: hang") == 1 and "Not checked: hangs" not in text, text
 
 
+def test_sync_takes_a_long_load_of_code_for_no_hang(mock):
+    source = f"steps(1), during_launch(lambda: (time.sleep(1.2), {KILL})), steps(2)"
+    run = trace(mock, "from cuda_driver import during_launch; " + source, {"sync": True}, MAY_WAIT, -9)
+    assert (run.launches[1]["status"], run.launches[1].get("awaited"), findings(run)) == (
+        "unfinished",
+        None,
+        [],
+    )
+    text = mock.kspy("check", mock.log).stdout
+    assert "error: hang" not in text and "the process ended inside it" in text, text
+
+
+def test_sync_times_a_hang_from_the_end_of_the_load(mock):
+    source = """
+        from cuda_driver import during_launch
+        during_launch(lambda: (time.sleep(1.2), signal.alarm(2)))
+        order.value = -1
+        steps(1)
+        """
+    run = trace(mock, source, {"sync": True}, MAY_WAIT, -signal.SIGALRM)
+    (launch,), (end,) = run.launches, of_type(run.records, "end")
+    assert launch["awaited"] == "kernel" and launch["awaited_since_us"] - launch["time_us"] > 1.1e6
+    seconds = float(re.search(r"this launch for ([\d.]+)s", the_finding(run, "hang")["message"])[1])
+    assert seconds == pytest.approx((end["time_us"] - launch["awaited_since_us"]) / 1e6, abs=0.1)
+
+
+def test_sync_does_not_blame_a_launch_behind_the_one_that_hangs(mock):
+    source = "order.value = -1; steps(1), signal.alarm(2), steps(2)"
+    run = trace(mock, source, {"sync": True, "skip": 1}, MAY_WAIT, -signal.SIGALRM)
+    finding = the_finding(run, "hang")
+    assert candidates(finding) == [] and related(finding, "had not begun")[0]["seq"] == 1
+    assert "for the work before a launch" in mock.kspy("check", mock.log, status=1).stdout
+
+
 @pytest.mark.parametrize(
     ("ending", "status"),
     [("os.abort()", -6), ("pass", 0), ("sys.exit(1)", 1), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0)],
