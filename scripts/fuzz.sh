@@ -7,7 +7,7 @@ source "$(dirname "$0")/setup.sh"
 seconds=${1:-180}
 targets=("${@:2}")
 ((${#targets[@]})) ||
-  targets=(check print export capture events layouts sass ptx_body triton hlo fatbin cubin ptx name)
+  targets=(check print export capture events layouts sass ptx_body triton declaration hlo fatbin cubin ptx name)
 
 set_up_tests
 # Older ones cannot compile libstdc++'s ranges.

@@ -13,6 +13,7 @@
 #include "binary/reads/param_reads.h"
 #include "binary/reads/sass_instruction.h"
 #include "collect/kernels/arguments.h"
+#include "collect/kernels/declaration.h"
 #include "collect/kernels/ptx_access.h"
 #include "collect/kernels/triton.h"
 #include "collect/order/thread_sampler.h"
@@ -93,6 +94,15 @@ std::vector<std::byte> arguments_for(const std::vector<binary::Param>& params, b
   std::vector<std::byte> bytes(params.empty() ? 0 : params.back().offset + params.back().size);
   std::ranges::copy(input.last(std::min(input.size(), bytes.size())), bytes.begin());
   return bytes;
+}
+
+void write_arguments(std::vector<decode::Field> fields, const std::vector<binary::Param>& params,
+                     binary::Bytes input) {
+  const auto place_of = [](const decode::Field& field) { return binary::Param{field.offset, field.size}; };
+  if (!std::ranges::equal(fields, params, {}, place_of)) std::abort();
+  Text text;
+  collect::ArgumentFormat(std::move(fields), collect::ArgumentDetail::kFull)
+      .write(text, {arguments_for(params, input).data(), {1, 1, 1}}, {}, {}, nullptr);
 }
 
 void use_reads(std::optional<binary::ParamReads> reads, const std::vector<binary::Param>& params,
@@ -244,11 +254,25 @@ void fuzz_triton(binary::Bytes input) {
     const collect::TritonKernel kernel(cursor.rest());
     kernel.constants(input.size() % 4);
     kernel.describe(fields);
-    const auto place_of = [](const decode::Field& field) { return binary::Param{field.offset, field.size}; };
-    if (!std::ranges::equal(fields, params, {}, place_of)) std::abort();
-    Text text;
-    collect::ArgumentFormat(std::move(fields), collect::ArgumentDetail::kFull)
-        .write(text, {arguments_for(params, input).data(), {1, 1, 1}}, {}, {}, nullptr);
+    write_arguments(std::move(fields), params, input);
+  });
+}
+
+// The kernel's real parameters, and then its source. The declared types must never move a parameter.
+void fuzz_declaration(binary::Bytes input) {
+  static const decode::Layouts layouts = decode::Layouts::built_in();
+  allowing_format_errors([&] {
+    binary::Cursor cursor(input, "");
+    const std::vector<binary::Param> params = take_params(cursor);
+    const std::string_view source = binary::as_text(cursor.rest());
+    binary::KernelName name("k");
+    std::vector<std::string>& types = name.parameter_types.emplace();
+    for (const collect::DeclaredParam& param : collect::declared_params(source, "k")) {
+      if (!binary::has_text(source, param.name)) std::abort();
+      types.push_back(param.type);
+    }
+    types.resize(params.size());
+    write_arguments(decode::describe_arguments(name, params, {layouts}), params, input);
   });
 }
 
@@ -348,6 +372,19 @@ Seeds triton_seeds() {
   return {params_seed({8, 4, 128, 4, 8, 8}) + values, params_seed({8, 4, 8, 8, 8, 1, 4, 8, 8}) + values};
 }
 
+Seeds declaration_seeds() {
+  return {params_seed({8, 8, 4, 8, 8, 16}) + R"(__device__ int k(int);  // __global__ void k(int x) {}
+    extern "C" __global__ void __launch_bounds__(256) k(const float * __restrict__ u, /* out */ __half *const v,
+        unsigned int n = (1 << 3), unsigned long, float w[], const __grid_constant__ float4 by) { k(1); })",
+          params_seed({48, 32, 8, 24}) + R"(extern "C" __global__ void k(const CArray<float16, 2, 1, 1> in,
+        CArray<complex<double>, 1, true, 0> out, std::array<char*, 1> list, CIndexer<1, 1> _ind) {})",
+          params_seed({8, 4, 8}) + R"(#define T double
+    __global__ void k(volatile T* x, int n, void (*f)(int, int));
+    #if A
+    __global__ void k(volatile T* x, int n, void (*f)(int, int)) {}
+    #endif)"};
+}
+
 Seeds hlo_seeds() {
   const auto with_line = [](const std::string& line) {
     return line + '\0' +
@@ -377,6 +414,7 @@ std::vector<Target> code_targets() {
           {"sass", fuzz_sass, sass_seeds},
           {"ptx_body", fuzz_ptx_body, ptx_body_seeds},
           {"triton", fuzz_triton, triton_seeds},
+          {"declaration", fuzz_declaration, declaration_seeds},
           {"hlo", fuzz_hlo, hlo_seeds}};
 }
 

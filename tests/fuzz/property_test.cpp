@@ -119,6 +119,7 @@ void feed_seeds(std::string_view name, int rounds) {
 TEST(Property, DamagedSass) { feed_seeds("sass", 4); }
 TEST(Property, DamagedPtxBodies) { feed_seeds("ptx_body", 10); }
 TEST(Property, DamagedTritonValues) { feed_seeds("triton", 200); }
+TEST(Property, DamagedDeclarations) { feed_seeds("declaration", 100); }
 TEST(Property, DamagedHlo) { feed_seeds("hlo", 500); }
 TEST(Property, DamagedEvents) { feed_seeds("events", 25); }
 TEST(Property, ChecksOfDamagedLogs) { feed_seeds("check", 8); }
