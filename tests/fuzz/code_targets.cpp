@@ -1,4 +1,6 @@
 // The targets for device code, its metadata and the layouts of its parameters.
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <set>
@@ -342,6 +344,26 @@ Seeds ptx_body_seeds() {
     selp.b64 %a, %p, %h, %q; { WAIT: @!%q bra WAIT; } atom.global.add.f16x2 %r6, [%a+-4], %r5;
     cp.async.bulk.tensor.2d.shared::cluster.global [%r3], [%m, {%r1, %r2}], [%r4];
     st.param.b64 [param0], %a; call.uni f, (param0); @%q trap; })"};
+  // The arguments are an input's last bytes, so the compiled kernels get only text as pointers and counts.
+  const std::array<std::uint64_t, 3> arguments = {0x7000'0000'0000, 0x7000'0010'0000, 300};
+  for (const char* loop :
+       {// By the grid's stride, and nested.
+        "L: setp.ge.s32 %q, %i, %n; @%q bra END; mad.wide.s32 %a, %i, 4, %p; st.global.u32 [%a], 0;"
+        "mad.lo.s32 %i, %nctaid.x, %ntid.x, %i; bra L;",
+        "mov.u32 %j, 0; L: mov.u32 %k, 0; M: mad.lo.s32 %e, %i, 3, %k; rem.u32 %e, %e, %n;"
+        "mad.wide.u32 %a, %e, 4, %p; st.global.u32 [%a], 0; add.s32 %k, %k, 1; setp.lt.u32 %q, %k, 3;"
+        "@%q bra M; add.s32 %j, %j, 1; setp.ne.u32 %q, %j, 2; @%q bra L;",
+        // The data ends these.
+        "L: ld.global.u32 %v, [%p]; and.b32 %i, %v, 255; mad.wide.u32 %a, %i, 4, %o; st.global.u32 [%a], 0;"
+        "setp.ne.u32 %q, %v, 0; @%q bra L;",
+        "L: ld.global.u32 %v, [%p]; setp.eq.u32 %q, %v, 0; @%q bra END; add.s64 %p, %p, 4;"
+        "st.global.u64 [%o], %p; bra L;"}) {
+    seeds.push_back(fmt::format(
+        ".entry k(.param .u64 p, .param .u64 o, .param .u64 n) {{ ld.param.u64 %p, [p]; ld.param.u64 %o, [o];"
+        "ld.param.u64 %w, [n]; cvt.u32.u64 %n, %w; mad.lo.s32 %i, %ctaid.x, %ntid.x, %tid.x; {} END: ret; }} "
+        "// {}",
+        loop, binary::as_text(wire::bytes_of(arguments))));
+  }
   for (const char* name : {"streams.ptx", "param_reads.ptx"}) {
     const std::string ptx = fixture(name);
     for (const std::string_view kernel : binary::ptx_kernels(ptx))

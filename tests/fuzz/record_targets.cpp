@@ -113,12 +113,13 @@ void follow_capture(const record::Captured& capture) {
   }
 }
 
-// The input is the log, in a copy of the sample capture.
+// The input is the log, beside the files of the sample captures.
 void fuzz_capture(binary::Bytes input) {
   static const test::ScratchFolder scratch;
   static const std::string folder = [] {
-    std::filesystem::copy(TEST_DATA "/capture1", scratch / "capture",
-                          std::filesystem::copy_options::recursive);
+    using enum std::filesystem::copy_options;
+    for (const char* sample : {TEST_DATA "/capture1", TEST_DATA "/capture2"})
+      std::filesystem::copy(sample, scratch / "capture", recursive | skip_existing);
     std::filesystem::resize_file(scratch / "capture/memory-1f5f4289d83a.bin", 1 << 17);
     return scratch / "capture";
   }();
@@ -165,6 +166,7 @@ Seeds log_seeds() {
 Seeds capture_seeds() {
   Seeds seeds = log_seeds();
   std::erase_if(seeds, [](const std::string& log) { return !binary::has_text(log, R"("type":"capture")"); });
+  add_processes(seeds, TEST_DATA "/capture2");
   return seeds;
 }
 
