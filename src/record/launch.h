@@ -39,7 +39,8 @@ struct Record {
           kNotNegative);
   }
   static constexpr void fields(auto& field) {
-    fields(field, [] {}, [] {});
+    fields(
+        field, [] {}, [] {});
   }
 };
 
@@ -605,8 +606,8 @@ struct KernelCall : Call, Observation {
           "Under [`--tensors`](tensors.md): the innermost module's path, and that operator's arguments");
     Observation::fields(field);
     field("awaited", &Self::awaited, kIfSet,
-          "If it is `unfinished`, what `--sync` was waiting for: the `kernel`, or its stream's "
-          "`earlier_work`. Absent if the process was in the driver's call",
+          "Under `--sync`, if it is `unfinished`, what its thread was waiting for: the `kernel`, or its "
+          "stream's `earlier_work`. Absent if it may have been loading code",
           Values{"earlier_work kernel"});
     field("awaited_since_us", &Self::awaited_since_us, kIfSet, "When that wait began", kNotNegative);
     field("gemm", &Self::gemm, kIfSet, "The GEMM that it belongs to");

@@ -214,9 +214,13 @@ class Watcher final : public collect::Observer {
   void answer(WatchedCall& call, Action action, const wire::Order& order = {}) const {
     call.device.conclude(action, order);
     if (!options_.sync) return;
+    const Moment moment = call.event.moment;
+    // The first part of a graph begins by instantiating them all.
+    const bool awaits_part = action == Action::kRunPart && moment == Moment::kBetweenParts;
+    const bool call_blocks = action == Action::kFollow && trace_.process.launches_block();
     std::optional<collect::SyncWait> wait;
-    if (action == Action::kWait || action == Action::kRunPart)
-      wait = {trace_.clock.now_us(), call.event.moment != Moment::kBegin};
+    if (action == Action::kWait || awaits_part || call_blocks)
+      wait = {trace_.clock.now_us(), call_blocks || moment != Moment::kBegin};
     for (Launch& launch : call.launches) launch.wait = wait;
   }
 

@@ -485,7 +485,21 @@ def test_sync_does_not_blame_a_launch_behind_the_one_that_hangs(mock):
     run = trace(mock, source, {"sync": True, "skip": 1}, MAY_WAIT, -signal.SIGALRM)
     finding = the_finding(run, "hang")
     assert candidates(finding) == [] and related(finding, "had not begun")[0]["seq"] == 1
+    assert run.launches[0]["awaited"] == "earlier_work"
+    mock.log.write_text("".join(json.dumps(each) + "\n" for each in run.records if each["type"] != "finding"))
     assert "for the work before a launch" in mock.kspy("check", mock.log, status=1).stdout
+
+
+def test_sync_takes_a_short_wait_for_earlier_work_for_no_hang(mock):
+    source = "order.value = -1; steps(1), signal.setitimer(signal.ITIMER_REAL, 0.1), steps(2)"
+    run = trace(mock, source, {"sync": True, "skip": 1}, MAY_WAIT, -signal.SIGALRM)
+    assert findings(run) == []
+
+
+def test_sync_finds_a_hang_inside_a_launch_that_blocks(driver):
+    source = "steps(1), signal.alarm(2); order.value = -2; steps(2, 3)"
+    run = trace(driver, source, {"sync": True}, MAY_WAIT | {"CUDA_LAUNCH_BLOCKING": "1"}, -signal.SIGALRM)
+    assert the_finding(run, "hang")["seq"] == 1
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,6 @@ constexpr std::size_t kKeptFacts = 8;
 // A thread that is cancelled in a wait is never seen to leave it.
 constexpr std::size_t kMaxWaits = 4096;
 
-bool launches_block(const ProcessInfo& process) {
-  return process.environment.find("CUDA_LAUNCH_BLOCKING").value_or("").starts_with('1');
-}
-
 std::uint64_t elapsed_ns(std::int64_t since_us, std::int64_t until_us) {
   return static_cast<std::uint64_t>(std::max<std::int64_t>(until_us - since_us, 0)) * 1000;
 }
@@ -29,7 +25,7 @@ std::uint64_t elapsed_ns(std::int64_t since_us, std::int64_t until_us) {
 Locator::Locator(TraceState& trace, OpenLaunches open_launches)
     : trace_(trace),
       open_launches_(std::move(open_launches)),
-      streams_(trace.options.locate ? trace.channel.pinned() : nullptr, launches_block(trace.process)),
+      streams_(trace.options.locate ? trace.channel.pinned() : nullptr, trace.process.launches_block()),
       recorder_(trace.options.arguments, trace.process.host) {}
 
 // The clock's own time is that of the session's round, which a slow reader can hold up.
