@@ -223,6 +223,33 @@ def test_numbers_are_told_from_addresses(diff, case):
     assert diff(with_words(use, a), with_words(use, b))["verdict"] == verdict
 
 
+def with_half_loaded(word, in_buffer):
+    """`in_buffer` is how far the whole word points into one, or None."""
+    digits = word.to_bytes(8, "little").hex()
+    entry = {"size": 68, "hex": digits + "00" * 24}
+    if in_buffer is not None:
+        entry["fields"] = [pointer(in_buffer, inferred=True) | {"offset": 0, "value": hex(word)}]
+    return [launch("k", entry, undecoded=[{"offset": 0, "use": "loaded", "hex": digits[:8]}])]
+
+
+HALVES = {
+    "cuDNN's stride and its padding": ((0x7F97_0000_0040, None), (0x7FB5_0000_0040, 0x20_0040), "same"),
+    "a float and its padding": ((0x7F97_3F80_0000, 0x80_0000), (0x7FB5_3F80_0000, 0x20_0000), "same"),
+    "another stride": ((0x7F97_0000_0040, None), (0x7FB5_0000_0080, 0x20_0080), "different"),
+    "two strides that both point somewhere": ((0x7F97_0000_0040, 0x40), (0x7FB5_0000_0080, 0x80), "unknown"),
+    "a pointer whose alignment is tested": ((0x7F97_C3C0_0010, 0x10), (0x7FB5_1880_0010, 0x10), "same"),
+}
+
+
+@pytest.mark.parametrize("case", HALVES)
+def test_half_of_a_word_that_points_into_a_buffer(diff, case):
+    a, b, verdict = HALVES[case]
+    report = diff(with_half_loaded(*a), with_half_loaded(*b))
+    assert report["verdict"] == diff(with_half_loaded(*b), with_half_loaded(*a))["verdict"] == verdict
+    if verdict == "different":
+        assert changes(report) == [("args[0], bytes from 0", "40000000 (64)", "80000000 (128)")]
+
+
 @pytest.mark.parametrize(
     "a, b, verdict",
     [

@@ -98,8 +98,10 @@ struct UndecodedBytes {
   std::string_view path;
   std::uint64_t entry_offset = 0;
   bool is_integer = false;  // The bytes are a 64-bit integer that looks like an address.
+  // Without `hex`: the word points this far into a buffer, but the code uses only a part of it.
+  std::uint64_t in_buffer = 0;
 
-  auto members() { return std::tie(offset, hex, use, path, entry_offset, is_integer); }
+  auto members() { return std::tie(offset, hex, use, path, entry_offset, is_integer, in_buffer); }
 };
 
 // In undecoded bytes, this stands for any pointer into a buffer. No process has memory at the last address.

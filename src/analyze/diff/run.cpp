@@ -47,15 +47,16 @@ std::optional<double> number_of(const record::Scalar& scalar) {
   return std::nullopt;
 }
 
-// Makes the entry's pointers into buffers alike in `hex`, which holds the bytes from offset `start` on.
-void blank_pointers(std::string& hex, std::uint64_t start, const Argument& entry) {
+// Makes the entry's pointers into buffers alike in `hex`, which holds the bytes from offset `start` on. One
+// of which it holds only a part goes to `keep` instead.
+void blank_pointers(std::string& hex, std::uint64_t start, const Argument& entry, const auto& keep) {
   static const std::string mark = hex_of(kPointerMark);
+  const std::uint64_t end = start + hex.size() / 2;
   const auto blank = [&](const Argument& pointer) {
-    const std::uint64_t begin = std::max<std::uint64_t>(pointer.offset, start);
-    const std::uint64_t end =
-        std::min<std::uint64_t>(pointer.offset + sizeof kPointerMark, start + hex.size() / 2);
-    if (pointer.buffer && begin < end)
-      mark.copy(&hex[2 * (begin - start)], 2 * (end - begin), 2 * (begin - pointer.offset));
+    const std::uint64_t pointer_end = pointer.offset + sizeof kPointerMark;
+    if (!pointer.buffer || pointer_end <= start || pointer.offset >= end) return;
+    if (pointer.offset < start || pointer_end > end) return keep(pointer);
+    hex.replace(2 * (pointer.offset - start), mark.size(), mark);
   };
   blank(entry);
   if (entry.members) std::ranges::for_each(*entry.members, blank);
@@ -314,7 +315,9 @@ class Sifter {
           std::min(bytes.offset + bytes.hex.size() / 2, std::uint64_t{entry.offset} + entry.size);
       if (begin >= end) return;
       hex_ = bytes.hex.substr(2 * (begin - bytes.offset), 2 * (end - begin));
-      blank_pointers(hex_, begin, entry);
+      blank_pointers(hex_, begin, entry, [&](const Argument& guess) {
+        pack(aspects_[kUndecoded], UndecodedBytes{.offset = guess.offset, .in_buffer = guess.buffer->offset});
+      });
       pack(aspects_[kUndecoded],
            UndecodedBytes{begin, hex_, use_named(bytes.use), path_.view(), entry.offset});
     };
@@ -324,7 +327,7 @@ class Sifter {
 
   void add_all_bytes(const Argument& entry) {
     hex_ = *entry.hex;
-    blank_pointers(hex_, entry.offset, entry);
+    blank_pointers(hex_, entry.offset, entry, [](const Argument&) {});
     for (std::size_t at = 0; at < hex_.size(); at += kWordDigits)
       value_ << std::string_view(hex_).substr(at, kWordDigits) << '\n';
     add_fact(

@@ -22,6 +22,7 @@ struct Word {
   std::uint64_t value = 0, present = 0, loaded = 0, unknown = 0;
   bool is_address = false;  // It may be one.
   bool is_near_memory = false;
+  std::optional<std::uint64_t> in_buffer;
   std::array<const UndecodedBytes*, kWordBytes> sources{};
 };
 
@@ -30,6 +31,7 @@ using Words = std::map<std::uint64_t, Word>;  // By offset.
 Words words_of(const std::vector<UndecodedBytes>& list, const AddressSpace& space) {
   Words words;
   for (const UndecodedBytes& bytes : list) {
+    if (bytes.hex.empty()) words[bytes.offset].in_buffer = bytes.in_buffer;
     for (std::size_t index = 0; index < bytes.hex.size() / 2; ++index) {
       std::uint8_t byte = 0;
       std::from_chars(&bytes.hex[2 * index], &bytes.hex[2 * index] + 2, byte, 16);
@@ -221,6 +223,9 @@ Outcome judge_loaded_addresses(const Word& a, const Word& b, const Setting& sett
 Outcome judge_word(const Word& a, const Word& b, const Setting& setting) {
   const std::uint64_t differing = (a.value ^ b.value) & a.present & b.present;
   const std::uint64_t loaded = a.loaded & b.loaded;
+  // Code may test only a pointer's low half. But a number also points into a buffer now and then, if its
+  // padding holds the high half of a stale address.
+  if (a.in_buffer && b.in_buffer) return a.in_buffer == b.in_buffer ? Outcome::kNoise : Outcome::kDoubt;
   if (loaded == kAllBits && a.is_address && b.is_address) return judge_loaded_addresses(a, b, setting);
   const bool may_be_unused_slot = loaded == kAllBits && setting.loads_stale_slots;
   if ((differing & loaded) != 0 && !may_be_unused_slot) return Outcome::kChange;
