@@ -103,9 +103,10 @@ with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTIO
 @pytest.mark.parametrize("name", ["tanh", "sort"])
 def test_a_kernel_in_the_pool_of_jax(tracer, name):
     source = f"""
-import jax, jax.numpy as jnp
+import jax, jax.numpy as jnp, numpy
 other = jnp.arange(64 << 20, dtype="float32")
-print(float(jax.jit(jnp.{name})(-other[: 1 << 18].reshape(512, 512) / 1e5).sum()))
+result = jax.jit(jnp.{name})(-other[: 1 << 18].reshape(512, 512) / 1e5)
+print(numpy.asarray(result).sum())  # On the GPU, XLA's autotuning would choose the order of the sum.
 """
     tracer.env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = ".25"
     check(tracer, [workload("jax_mlp.py")[0], "-c", source], {"kernel": name}, 2 * MB)
