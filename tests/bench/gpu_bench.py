@@ -110,7 +110,11 @@ class Bench:
             processes = [
                 stack.enter_context(Popen(each, stdin=PIPE, stdout=PIPE, text=True)) for each in commands
             ]
-            yield list(map(Server, names, processes))
+            servers = list(map(Server, names, processes))
+            yield servers
+            # Each takes seconds to exit, so they do that together.
+            for server in servers:
+                server.requests.close()
 
     def take_turns(self, servers: list[Server], request: str) -> dict[str, Times]:
         for server in servers:
