@@ -39,8 +39,7 @@ struct Record {
           kNotNegative);
   }
   static constexpr void fields(auto& field) {
-    fields(
-        field, [] {}, [] {});
+    fields(field, [] {}, [] {});
   }
 };
 

@@ -112,7 +112,7 @@ bool is_mostly_unpaired(const std::vector<Edit>& way) {
   return balance < 0;
 }
 
-std::uint64_t digest_of_keys(std::span<const Key> keys, std::uint64_t Key::*part) {
+std::uint64_t digest_of_keys(std::span<const Key> keys, std::uint64_t Key::* part) {
   std::uint64_t digest = keys.size();
   for (const Key& key : keys) digest = (digest ^ digest >> 32) * 0x9E3779B97F4A7C15 + key.*part;
   return digest;
