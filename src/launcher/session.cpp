@@ -146,7 +146,8 @@ std::uint64_t Session::obey_commands(std::int64_t now) {
   while (!commands_.empty()) {
     // A thread that hangs in an unfinished slot must not hold the command up for ever. The time in which this
     // thread was behind does not count, or a launch that blocks would not have been read yet.
-    if (!ring_.is_blocked()) commands_.front().deadline = now + kBlockedCommandWaits;
+    const bool has_read = has_moved(ring_.cursor(), commands_.front().seen_cursor);
+    if (has_read || !ring_.is_blocked()) commands_.front().deadline = now + kBlockedCommandWaits;
     const bool is_stuck = now > commands_.front().deadline && ring_.is_blocked();
     if (ring_.cursor() < commands_.front().position && !is_stuck) return commands_.front().position;
     Command command = std::move(commands_.front());

@@ -69,6 +69,7 @@ class Session final : private collect::Channel {
     std::uint64_t position;
     std::int64_t deadline;
     std::promise<std::string> done;
+    std::uint64_t seen_cursor = 0;
   };
 
   void reply(std::uint32_t request, std::optional<wire::Bytes> answer) override {

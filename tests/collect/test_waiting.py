@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -322,3 +324,31 @@ def test_kspy_run_returns_under_compute_sanitizer(tracer):
     command = ["compute-sanitizer", "--target-processes", "all", KSPY, "run", "-o", tracer.log]
     tracer.untraced([*command, *script("launch_tags(3)")])
     assert tags(read_log(tracer.log)) == [0, 1, 2]
+
+
+def test_where_names_a_hung_call_that_a_slow_collector_has_only_just_reached(mock):
+    source = """
+        function = launch_tags(1)
+        wait_for_test()
+        for tag in range(1, 1000):
+            launch(function, tag)
+        during_launch(wait_for_test)
+        launch(function, -7)
+        """
+    os.mkfifo(mock.log)
+    process = mock.start(script(source))
+    with mock.log.open() as log:
+        await_ready(process)
+        with stopped(json.loads(log.readline())["collector_pid"]):
+            proceed(process)
+            await_ready(process)
+        # The collector now reads up to the hung call in one round, which the full pipe draws out.
+        time.sleep(0.2)
+        asking = mock.popen([KSPY, "ctl", process.pid, "where"])
+        time.sleep(0.4)
+        reader = threading.Thread(target=log.read)
+        reader.start()
+        answer = mock.finish(asking).stdout
+        mock.finish(process, stdin="\n")
+        reader.join()
+    assert "waits in cuLaunchKernel" in answer, answer
