@@ -163,8 +163,8 @@ class HangAtLastDump final : public Check {
   bool is_whole_ = false;
 };
 
-// With --sync and no marks, a hang is a wait that does not end. The driver's own call is no such wait, since
-// it can take long to load the code.
+// With --sync and no marks, a hang is a wait that does not end. The driver's own call can take long to
+// load the code, so it is such a wait only under CUDA_LAUNCH_BLOCKING.
 class HangUnderSync final : public Check {
  public:
   using Check::Check;
@@ -188,12 +188,6 @@ class HangUnderSync final : public Check {
   struct Wait {
     Suspect suspect;
     std::int64_t since_us = 0;
-
-    std::uint64_t ns_until(std::int64_t end_us) const {
-      return since_us < end_us
-                 ? (static_cast<std::uint64_t>(end_us) - static_cast<std::uint64_t>(since_us)) * 1000
-                 : 0;
-    }
   };
 
   void add(const record::Launch& launch) {
@@ -211,18 +205,19 @@ class HangUnderSync final : public Check {
   void conclude(std::int64_t end_us) {
     Scene scene{std::string(Occasion::kEnd), true};
     for (Wait& wait : std::exchange(for_kernels_, {})) {
-      wait.suspect.elapsed_ns = wait.ns_until(end_us);
+      wait.suspect.elapsed_ns = record::ns_between(wait.since_us, end_us);
       wait.suspect.is_running = has_awaited_others_;
       if (wait.suspect.elapsed_ns >= kHangsAfterNs) scene.hung.push_back(std::move(wait.suspect));
     }
     const std::optional<Wait> held_up = std::exchange(for_earlier_work_, {});
     if (held_up) scene.others.push_back({held_up->suspect.launch, "had not begun"});
     if (!scene.hung.empty()) return report_hung_launches(reporter(), scene);
-    if (!held_up || held_up->ns_until(end_us) < kHangsAfterNs) return;
+    const std::uint64_t waited_ns = held_up ? record::ns_between(held_up->since_us, end_us) : 0;
+    if (waited_ns < kHangsAfterNs) return;
     report_hang(
         reporter(), scene, "earlier work",
         {.message = fmt::format("--sync had been waiting for the work before a launch for {} when the {}",
-                                duration_text(held_up->ns_until(end_us)), occasion_text(scene.occasion)),
+                                duration_text(waited_ns), occasion_text(scene.occasion)),
          .remedy = "Run it again with --locate, which tells what the GPU was in"});
   }
 

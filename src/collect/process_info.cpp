@@ -145,7 +145,8 @@ ProcessInfo::ProcessInfo(pid_t own_pid, std::string_view command_text, std::stri
       pid(own_pid),
       command(log::mask_secrets(split_at_nul(command_text))),
       environment(environment_text),
-      rank(rank_of(environment)) {}
+      rank(rank_of(environment)),
+      launches_block(environment.find("CUDA_LAUNCH_BLOCKING").value_or("").starts_with('1')) {}
 
 std::string host_name() {
   utsname system{};

@@ -34,17 +34,13 @@ struct ProcessInfo {
   // Both texts are lists of NUL-terminated strings, as the process sent them.
   ProcessInfo(pid_t own_pid, std::string_view command_text, std::string_view environment_text);
 
-  // Whether a launch's call returns only when its kernel has ended.
-  bool launches_block() const {
-    return environment.find("CUDA_LAUNCH_BLOCKING").value_or("").starts_with('1');
-  }
-
   std::string id;
   std::string host;
   pid_t pid;
   std::vector<std::string> command;  // With its secrets masked.
   Environment environment;
   Rank rank;
+  bool launches_block;  // Under CUDA_LAUNCH_BLOCKING, a launch's call returns only when its kernel has ended.
 };
 
 std::string host_name();

@@ -217,7 +217,7 @@ class Watcher final : public collect::Observer {
     const Moment moment = call.event.moment;
     // The first part of a graph begins by instantiating them all.
     const bool awaits_part = action == Action::kRunPart && moment == Moment::kBetweenParts;
-    const bool call_blocks = action == Action::kFollow && trace_.process.launches_block();
+    const bool call_blocks = action == Action::kFollow && trace_.process.launches_block;
     std::optional<collect::SyncWait> wait;
     if (action == Action::kWait || awaits_part || call_blocks)
       wait = {trace_.clock.now_us(), call_blocks || moment != Moment::kBegin};

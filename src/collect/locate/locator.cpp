@@ -16,16 +16,12 @@ constexpr std::size_t kKeptFacts = 8;
 // A thread that is cancelled in a wait is never seen to leave it.
 constexpr std::size_t kMaxWaits = 4096;
 
-std::uint64_t elapsed_ns(std::int64_t since_us, std::int64_t until_us) {
-  return static_cast<std::uint64_t>(std::max<std::int64_t>(until_us - since_us, 0)) * 1000;
-}
-
 }  // namespace
 
 Locator::Locator(TraceState& trace, OpenLaunches open_launches)
     : trace_(trace),
       open_launches_(std::move(open_launches)),
-      streams_(trace.options.locate ? trace.channel.pinned() : nullptr, trace.process.launches_block()),
+      streams_(trace.options.locate ? trace.channel.pinned() : nullptr, trace.process.launches_block),
       recorder_(trace.options.arguments, trace.process.host) {}
 
 // The clock's own time is that of the session's round, which a slow reader can hold up.
@@ -110,7 +106,7 @@ void Locator::describe(std::vector<Sighting> sightings, std::string_view occasio
     record.occasion = occasion;
     record.state = seen.state;
     record.reason = seen.reason;
-    record.elapsed_ns = elapsed_ns(seen.since_us, until_us);
+    record.elapsed_ns = record::ns_between(seen.since_us, until_us);
     record.queued = seen.queued;
     record.omitted = seen.omitted;
     record.replay_caller = replayed.caller;
@@ -128,7 +124,7 @@ void Locator::describe_waits(std::string_view occasion, std::int64_t until_us, c
     record.occasion = occasion;
     if (call.stream != wire::kUnknownStream) record.stream = call.stream;
     record.seq = seq;
-    record.elapsed_ns = elapsed_ns(holder.time_us, until_us);
+    record.elapsed_ns = record::ns_between(holder.time_us, until_us);
     name_caller(record, holder);
     take(trace_.log.author().sign(record, holder.time_us), {&holder});
   };
