@@ -179,51 +179,46 @@ class HangUnderSync final : public Check {
     if (const auto* coverage = record.as<record::Coverage>();
         coverage != nullptr && coverage->option == kSyncOption)
       has_awaited_others_ = coverage->unchecked.size() == 1 && coverage->unchecked[0].count == 1;
-    if (record.as<record::End>() != nullptr) conclude(record.time_us.value_or(0));
+    if (record.as<record::End>() != nullptr) conclude();
   }
 
   bool wants_launch(bool has_failed) const override { return has_failed && is_on_; }
 
  private:
-  struct Wait {
-    Suspect suspect;
-    std::int64_t since_us = 0;
-  };
-
   void add(const record::Launch& launch) {
     constexpr std::size_t kMaxListed = 64;
-    if (!launch.awaited_since_us) return;
-    const auto wait = [&] { return Wait{{reporter().name(launch)}, *launch.awaited_since_us}; };
+    if (!launch.awaited_ns) return;
+    const auto suspect = [&] {
+      return Suspect{.launch = reporter().name(launch), .elapsed_ns = *launch.awaited_ns};
+    };
     if (launch.awaited == record::Awaited::kKernel) {
-      if (for_kernels_.size() == kMaxListed) return void(++for_kernels_.back().suspect.omitted);
-      for_kernels_.push_back(wait());
-    } else if (!for_earlier_work_ || *launch.awaited_since_us < for_earlier_work_->since_us) {
-      for_earlier_work_ = wait();
+      if (for_kernels_.size() == kMaxListed) return void(++for_kernels_.back().omitted);
+      for_kernels_.push_back(suspect());
+    } else if (!for_earlier_work_ || *launch.awaited_ns > for_earlier_work_->elapsed_ns) {
+      for_earlier_work_ = suspect();
     }
   }
 
-  void conclude(std::int64_t end_us) {
+  void conclude() {
     Scene scene{std::string(Occasion::kEnd), true};
-    for (Wait& wait : std::exchange(for_kernels_, {})) {
-      wait.suspect.elapsed_ns = record::ns_between(wait.since_us, end_us);
-      wait.suspect.is_running = has_awaited_others_;
-      if (wait.suspect.elapsed_ns >= kHangsAfterNs) scene.hung.push_back(std::move(wait.suspect));
+    for (Suspect& suspect : std::exchange(for_kernels_, {})) {
+      suspect.is_running = has_awaited_others_;
+      if (suspect.elapsed_ns >= kHangsAfterNs) scene.hung.push_back(std::move(suspect));
     }
-    const std::optional<Wait> held_up = std::exchange(for_earlier_work_, {});
-    if (held_up) scene.others.push_back({held_up->suspect.launch, "had not begun"});
+    const std::optional<Suspect> held_up = std::exchange(for_earlier_work_, {});
+    if (held_up) scene.others.push_back({held_up->launch, "had not begun"});
     if (!scene.hung.empty()) return report_hung_launches(reporter(), scene);
-    const std::uint64_t waited_ns = held_up ? record::ns_between(held_up->since_us, end_us) : 0;
-    if (waited_ns < kHangsAfterNs) return;
+    if (!held_up || held_up->elapsed_ns < kHangsAfterNs) return;
     report_hang(
         reporter(), scene, "earlier work",
         {.message = fmt::format("--sync had been waiting for the work before a launch for {} when the {}",
-                                duration_text(waited_ns), occasion_text(scene.occasion)),
+                                duration_text(held_up->elapsed_ns), occasion_text(scene.occasion)),
          .remedy = "Run it again with --locate, which tells what the GPU was in"});
   }
 
   bool is_on_ = false, has_awaited_others_ = false;
-  std::vector<Wait> for_kernels_;
-  std::optional<Wait> for_earlier_work_;  // The longest.
+  std::vector<Suspect> for_kernels_;
+  std::optional<Suspect> for_earlier_work_;  // The longest.
 };
 
 // One check, since the collector asks each prompt one about every launch.

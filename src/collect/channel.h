@@ -33,6 +33,9 @@ class Channel {
 
   // Where the GPU leaves its marks and tallies. Null unless an option needs it. It outlasts the process.
   virtual wire::PinnedArea* pinned() const { return nullptr; }
+
+  // Under --locate and --sync, the monotonic time at which the process was last seen to live.
+  virtual std::int64_t seen_alive_ns() const { return 0; }
 };
 
 }  // namespace kspy::collect

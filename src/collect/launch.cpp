@@ -93,10 +93,10 @@ void LaunchRecorder::fill(record::KernelCall& record, const Launch& launch) {
   record.status = launch.is_pending ? std::string_view() : std::string_view("ok");
   if (launch.status != 0) record.status = status_ = status_name(call.api, launch.status);
   record.awaited = {};
-  record.awaited_since_us.reset();
+  record.awaited_ns.reset();
   if (launch.status == wire::kStatusUnfinished && launch.wait) {
     record.awaited = launch.wait->is_for_kernel ? record::Awaited::kKernel : record::Awaited::kEarlierWork;
-    record.awaited_since_us = launch.wait->since_us;
+    record.awaited_ns = ns_between(launch.wait->since_us, launch.wait->until_us);
   }
   record.label = kernel.name.label;
   record.name = kernel.name.name;

@@ -123,9 +123,14 @@ struct GpuTime {
   }
 };
 
+inline std::uint64_t ns_between(std::int64_t since_us, std::int64_t until_us) {
+  return static_cast<std::uint64_t>(std::max<std::int64_t>(until_us - since_us, 0)) * 1000;
+}
+
 // A wait that --sync has ordered, and that has not ended.
 struct SyncWait {
   std::int64_t since_us = 0;
+  std::int64_t until_us = 0;   // When the process was last seen to live.
   bool is_for_kernel = false;  // Or else for the work before it.
 };
 
@@ -136,6 +141,7 @@ struct Launch {
   std::vector<Binding> bindings;
   std::shared_ptr<const Kernel> kernel;
   std::int64_t time_us = 0;
+  std::int64_t read_us = 0;  // When the collector read it, by TickClock::attended_us().
   std::uint64_t seq = 0;
   GraphPlace graph;
   std::uint16_t status = 0;

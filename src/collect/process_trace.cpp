@@ -267,6 +267,7 @@ void ProcessTrace::submit(Launch& launch, const wire::Event& event, std::uint64_
         "kernels marked may_launch_from_device can launch others from the GPU, which the host cannot see");
   }
   if (launch.is_selected) state_.prepare_records(launch);
+  launch.read_us = state_.clock.attended_us();
   if (state_.options.time && launch.is_selected && !launch.is_graph_capture())
     launch.time = times_.expect(launch, cupti_node);
   if (event.state == wire::SlotState::kDetached) {
@@ -282,6 +283,7 @@ void ProcessTrace::deliver(Launch& launch, std::uint16_t status) {
   const bool has_faulted =
       launch.observation && launch.observation->fault_status != 0 && !launch.is_in_graph();
   launch.status = has_faulted ? launch.observation->fault_status : status;
+  if (launch.wait) launch.wait->until_us = state_.seen_alive_us();
   if (state_.options.sync && !launch.is_graph_capture()) count_wait(launch, synced_);
   if (state_.order && !launch.is_in_graph() && (status == 0 || status == wire::kStatusUnfinished))
     state_.order->on_launch(launch);
@@ -490,7 +492,7 @@ void ProcessTrace::set_paused(bool paused, std::int64_t time_us) {
 
 void ProcessTrace::set_paused(bool paused) {
   set_paused(paused, state_.clock.now_us());
-  state_.log.flush(state_.clock.now_us());
+  state_.log.flush(state_.clock.now_us(), state_.clock.attended_us());
 }
 
 void ProcessTrace::on_driver(const wire::DriverEvent& event) {
@@ -531,7 +533,7 @@ void ProcessTrace::add_blind_spot(std::string_view kind, std::string_view messag
 }
 
 void ProcessTrace::flush() {
-  if (state_.order) state_.order->release(state_.clock.now_us() - kLongestOperatorUs);
+  if (state_.order) state_.order->release(state_.clock.attended_us() - kLongestOperatorUs);
   state_.observer->on_flush();
   if (const std::string& first = state_.tensors.first_unreadable(); !first.empty()) {
     state_.add_notice(
@@ -546,7 +548,7 @@ void ProcessTrace::flush() {
   }
   // While records are held back, a call is announced in the next dump.
   if (!state_.log.is_holding()) announce_open_calls(state_.clock.now_us() - kPendingAfterUs, false);
-  state_.log.flush(state_.clock.now_us());
+  state_.log.flush(state_.clock.now_us(), state_.clock.attended_us());
 }
 
 void ProcessTrace::release_held(std::string_view why_untimed) {

@@ -49,8 +49,9 @@ TickClock::Sample TickClock::sample() const {
   }
 }
 
-std::int64_t TickClock::synchronize() {
-  latest_ = sample();
+std::int64_t TickClock::synchronize(std::int64_t attended_ns) {
+  const Sample earlier = std::exchange(latest_, sample());
+  if (latest_.ns - earlier.ns > attended_ns) unattended_ns_ += latest_.ns - earlier.ns - attended_ns;
   if (latest_.ticks > first_.ticks) {
     ns_per_tick_ =
         static_cast<double>(latest_.ns - first_.ns) / static_cast<double>(latest_.ticks - first_.ticks);
@@ -63,7 +64,7 @@ std::int64_t TickClock::exact_unix_us(std::uint64_t ticks) const {
   const double since_latest =
       std::clamp(static_cast<double>(static_cast<std::int64_t>(ticks - latest_.ticks)) * ns_per_tick_,
                  static_cast<double>(first_.ns - latest_.ns), double{kSecond});
-  return (latest_.ns + static_cast<std::int64_t>(since_latest) + unix_offset_ns_) / 1000;
+  return unix_us(latest_.ns + static_cast<std::int64_t>(since_latest));
 }
 
 void GpuTimes::Call::take(const wire::KernelTime& kernel, const GpuTime& time) {

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "base/system.h"
 #include "collect/launch.h"
 #include "wire/annotations.h"
 #include "wire/events.h"
@@ -18,10 +19,18 @@ class TickClock {
  public:
   explicit TickClock(wire::TickSource source);
 
-  // Call before converting recent ticks. Returns the monotonic time in nanoseconds.
-  std::int64_t synchronize();
+  // Call before converting recent ticks. Returns the monotonic time in nanoseconds. Since the last call, the
+  // collector has kept up with the process for at most `attended_ns`.
+  std::int64_t synchronize(std::int64_t attended_ns = INT64_MAX);
 
-  std::int64_t now_us() const { return (latest_.ns + unix_offset_ns_) / 1000; }
+  // As of synchronize(), which a slow reader of the log can leave far in the past.
+  std::int64_t now_us() const { return unix_us(latest_.ns); }
+  std::int64_t present_us() const { return unix_us(now_ns()); }
+  std::int64_t unix_us(std::int64_t monotonic_ns) const { return (monotonic_ns + unix_offset_ns_) / 1000; }
+
+  // For every limit on how long an event is waited for. It stands still while the collector is behind or held
+  // up, since the event may then be unread, or the program be waiting for the collector.
+  std::int64_t attended_us() const { return unix_us(latest_.ns - unattended_ns_); }
 
   std::int64_t unix_offset_ns() const { return unix_offset_ns_; }
   std::int64_t exact_unix_us(std::uint64_t ticks) const;
@@ -41,6 +50,7 @@ class TickClock {
   Sample latest_;
   double ns_per_tick_ = 1;
   std::int64_t unix_offset_ns_;
+  std::int64_t unattended_ns_ = 0;
   std::int64_t last_us_ = 0;
 };
 

@@ -135,12 +135,27 @@ class Collector {
       has_mentioned_stall_ = say_if_possible(session.stall_message());
   }
 
+  bool has_launch_to_await(const Sessions& live) const {
+    const bool others_count = std::ranges::any_of(live, &Session::is_counting);
+    return (others_count && now_ns() - *counted_at_ < kOthersGetToCount) ||
+           std::ranges::any_of(live, &Session::is_mid_launch);
+  }
+
+  // A session knows only the launches that it has read. So when none seems left to wait for, each must still
+  // read what its process has begun by then.
+  bool is_kill_due(const Sessions& live) {
+    if (!has_expected_launches_) {
+      if (has_launch_to_await(live)) return false;
+      std::ranges::for_each(live, &Session::expect_launches_so_far);
+      has_expected_launches_ = true;
+    }
+    return std::ranges::none_of(live, &Session::is_behind) && !has_launch_to_await(live);
+  }
+
   void kill_program(const Sessions& live) {
     const bool is_first = !killed_at_;
     if (is_first) {
-      const bool others_count = std::ranges::any_of(live, &Session::is_counting);
-      if (others_count && now_ns() - *counted_at_ < kOthersGetToCount) return;
-      if (std::ranges::any_of(live, &Session::is_mid_launch)) return;
+      if (!is_kill_due(live)) return;
       say_if_possible("the last launch asked for has been recorded, so --kill ends the program");
       killed_at_ = now_ns();
     } else if (now_ns() - *killed_at_ < kKillHarderAfter) {
@@ -235,6 +250,7 @@ class Collector {
   std::int64_t next_heartbeat_ = 0;
   std::optional<std::int64_t> counted_at_;
   std::optional<std::int64_t> killed_at_;
+  bool has_expected_launches_ = false;
   bool has_mentioned_stall_ = false;
   bool has_mentioned_stuck_ = false;
   bool owes_report_ = true;

@@ -12,7 +12,8 @@ namespace kspy::launcher {
 namespace {
 
 constexpr std::int64_t kFlushEvery = 20 * kMillisecond;
-constexpr std::int64_t kBlockedCommandWaits = 100 * kMillisecond;
+// A round that takes longer has been held up, by the reader of the log or by the machine.
+constexpr std::int64_t kLongestRound = 100 * kMillisecond;
 // --kill must end a program whose last launch hangs, too. A watched launch gives up sooner by itself.
 std::int64_t mid_launch_limit() { return wire::stream_wait_limit(patience()) + 5 * kSecond; }
 
@@ -89,8 +90,11 @@ bool Session::is_gone() const {
          (pid_ > 0 && kill(pid_, 0) != 0 && errno == ESRCH);
 }
 
+// A process that is being torn down has no memory any more, long before it has gone.
+bool Session::is_alive() const { return !is_gone() && !read_proc_file(pid_, "statm").starts_with("0 "); }
+
 std::future<std::string> Session::steer(wire::Purpose purpose) {
-  Command command{purpose, ring_.head(), now_ns() + kBlockedCommandWaits, {}};
+  Command command{purpose, ring_.head(), {}};
   std::future<std::string> done = command.done.get_future();
   const std::lock_guard lock(mutex_);
   if (takes_commands_) commands_.push_back(std::move(command));
@@ -131,6 +135,10 @@ void Session::check_on() {
   const bool has_written = has_moved(activity, seen_activity_);
   count_stall(activity % 2 == 1);
   awaits_reader_ = !is_sink_file_ && activity % 2 == 1;
+  // The session's own thread can be held up in a write until long after the death. A process that waits for
+  // that write does not hang.
+  const bool may_hang = (options_.locate || options_.sync) && (activity % 2 == 0 || !ring_.has_waiters());
+  if (may_hang && (looks_for_death || !is_dozing_) && is_alive()) seen_alive_ns_ = now;
   // Another process's writes to the same sink say nothing of this session, until it only has to write too.
   const bool has_logged = has_moved(headway_.log_writes, seen_log_writes_) || (is_finishing_ && has_written);
   const bool has_worked = has_moved(headway_.pieces, seen_pieces_);
@@ -141,15 +149,10 @@ void Session::check_on() {
 }
 
 // Returns the position that the ring may be read up to before the next command is due.
-std::uint64_t Session::obey_commands(std::int64_t now) {
+std::uint64_t Session::obey_commands() {
   std::unique_lock lock(mutex_);
   while (!commands_.empty()) {
-    // A thread that hangs in an unfinished slot must not hold the command up for ever. The time in which this
-    // thread was behind does not count, or a launch that blocks would not have been read yet.
-    const bool has_read = has_moved(ring_.cursor(), commands_.front().seen_cursor);
-    if (has_read || !ring_.is_blocked()) commands_.front().deadline = now + kBlockedCommandWaits;
-    const bool is_stuck = now > commands_.front().deadline && ring_.is_blocked();
-    if (ring_.cursor() < commands_.front().position && !is_stuck) return commands_.front().position;
+    if (ring_.read_until() < commands_.front().position) return commands_.front().position;
     Command command = std::move(commands_.front());
     commands_.pop_front();
     lock.unlock();
@@ -169,10 +172,14 @@ std::uint64_t Session::obey_commands(std::int64_t now) {
 
 void Session::extend_mid_launch() { mid_launch_until_ = now_ns() + mid_launch_limit(); }
 
+void Session::expect_launches_so_far() {
+  expected_position_ = ring_.head();
+  expected_until_ = now_ns() + mid_launch_limit();
+}
+
 // Writes what has gathered, and tells the main thread what --kill needs to know.
 void Session::flush_and_publish() {
-  // A process that is being torn down has no memory any more, long before it has gone.
-  trace_->locator().look([&] { return !is_gone() && !read_proc_file(pid_, "statm").starts_with("0 "); });
+  trace_->locator().look();
   trace_->flush();
   recorded_ = trace_->recorded();
   const collect::LaunchFilter& filter = trace_->filter();
@@ -184,6 +191,8 @@ void Session::flush_and_publish() {
   }
   has_matched_ = filter.has_matched();
   if (filter.is_over() && !has_selected_all_.exchange(true)) eventfd_write(wake_fd_, 1);
+  // Last, so that whoever sees this position also sees what the launches before it have changed.
+  published_position_ = ring_.read_until();
 }
 
 // The first gap is written at once, so that a reader of the live log learns of it.
@@ -193,7 +202,8 @@ void Session::count_missed() {
   missed_ = missed;
 }
 
-void Session::sleep(std::int64_t idle_ns) {
+// Returns how long it meant to sleep at most.
+std::int64_t Session::sleep(std::int64_t idle_ns) {
   if (idle_ns > kDozeAfter && !std::exchange(has_rested_, true)) {
     trace_->rest();
     malloc_trim(0);
@@ -201,10 +211,14 @@ void Session::sleep(std::int64_t idle_ns) {
   // Spinning takes the ring's cache lines from launches that ask nothing.
   const bool expects_question =
       options_.scans() || (options_.asks_often() && now_ns() - replied_ns_ < 4 * kSpinFor);
-  if (has_news_ || (expects_question && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return;
+  if (has_news_ || (expects_question && idle_ns < kSpinFor && ring_.spin(kSpinFor))) return kSpinFor;
   is_dozing_ = idle_ns > kDozeAfter && !ring_.has_unread() && !trace_->locator().has_work();
-  ring_.sleep(is_dozing_ ? 2 * kSecond : idle_ns < 100 * kMillisecond ? kMillisecond : 4 * kMillisecond);
+  const std::int64_t timeout_ns = is_dozing_                     ? 2 * kSecond
+                                  : idle_ns < 100 * kMillisecond ? kMillisecond
+                                                                 : 4 * kMillisecond;
+  ring_.sleep(timeout_ns);
   is_dozing_ = false;
+  return timeout_ns;
 }
 
 collect::Outcome Session::run(bool starts_paused) {
@@ -233,11 +247,12 @@ collect::Outcome Session::follow() {
   sched_setscheduler(0, SCHED_BATCH, &no_priority);
   std::int64_t flushed_at = 0;
   std::int64_t busy_at = clock_.synchronize();
+  std::int64_t attended_ns = 0;  // Of the last round, at most.
   while (true) {
-    const std::int64_t now = clock_.synchronize();
+    const std::int64_t now = clock_.synchronize(std::exchange(attended_ns, 0));
     ++rounds_;
     has_news_ = false;
-    if (ring_.poll(*trace_, now, obey_commands(now))) {
+    if (ring_.poll(*trace_, now, obey_commands())) {
       busy_at = now;
       has_rested_ = false;
     }
@@ -256,7 +271,16 @@ collect::Outcome Session::follow() {
     if (busy_at == now && ring_.head() - ring_.cursor() >= kWorthReadingAtOnce) continue;
     if (is_gone() || (has_exited() && !is_supervised_))
       return finish(has_exited() ? collect::Ending::kExit : collect::Ending::kGone);
-    sleep(now - busy_at);
+    attended_ns = kLongestRound + sleep(now - busy_at);
+  }
+}
+
+// The process runs on, so a call that has not returned gets its usual moment.
+void Session::read_up_to_head() {
+  for (const std::uint64_t end = ring_.head(); ring_.read_until() < end;) {
+    if (ring_.poll(*trace_, clock_.synchronize(), end)) continue;
+    if (!ring_.is_blocked() || ring_.is_damaged()) return;
+    sleep_for(kMillisecond);
   }
 }
 
@@ -267,7 +291,7 @@ collect::Outcome Session::finish(std::optional<collect::Ending> ending) {
       ending == collect::Ending::kDamaged) {
     ring_.drain(*trace_);
   } else if (ending != collect::Ending::kFailed) {
-    for (const std::uint64_t end = ring_.head(); ring_.poll(*trace_, 0, end);) clock_.synchronize();
+    read_up_to_head();
   }
   if (ending && ring_.is_damaged()) {
     ending = collect::Ending::kDamaged;

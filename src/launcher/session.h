@@ -35,6 +35,13 @@ class Session final : private collect::Channel {
   // Under --kill: ending the process now would cut a selected launch short.
   bool is_mid_launch() const { return now_ns() < mid_launch_until_; }
 
+  // The session is behind until it has read what the process had begun at expect_launches_so_far(), or for as
+  // long as --kill waits for a launch. Both are for the main thread.
+  void expect_launches_so_far();
+  bool is_behind() const {
+    return !has_selected_all_ && published_position_ < expected_position_ && now_ns() < expected_until_;
+  }
+
   // The program has noticeably waited for its launches to be written, as of the last check_on().
   bool has_stalled() const { return std::cmp_greater(stalled_by_log_ns_, 200 * kMillisecond); }
   std::string stall_message() const;
@@ -67,9 +74,7 @@ class Session final : private collect::Channel {
   struct Command {
     wire::Purpose purpose;
     std::uint64_t position;
-    std::int64_t deadline;
     std::promise<std::string> done;
-    std::uint64_t seen_cursor = 0;
   };
 
   void reply(std::uint32_t request, std::optional<wire::Bytes> answer) override {
@@ -79,14 +84,17 @@ class Session final : private collect::Channel {
   std::optional<std::int32_t> command(std::uint32_t request, const wire::Order& order, wire::Bytes details,
                                       std::span<std::byte> answer) override;
   wire::PinnedArea* pinned() const override { return has_pinned_area_ ? &memory_.pinned() : nullptr; }
+  std::int64_t seen_alive_ns() const override { return seen_alive_ns_; }
+  bool is_alive() const;
   bool is_thread_gone(std::uint32_t tid) const;
-  std::uint64_t obey_commands(std::int64_t now);
+  std::uint64_t obey_commands();
   std::uint64_t sink_activity() const;
   void extend_mid_launch();
   void flush_and_publish();
   void count_stall(bool is_writing);
   void count_missed();
-  void sleep(std::int64_t idle_ns);
+  std::int64_t sleep(std::int64_t idle_ns);
+  void read_up_to_head();
   collect::Outcome follow();
   collect::Outcome finish(std::optional<collect::Ending> ending);
 
@@ -110,6 +118,7 @@ class Session final : private collect::Channel {
   std::atomic<bool> has_matched_ = false;
   std::atomic<bool> has_selected_all_ = false;
   std::atomic<std::int64_t> mid_launch_until_ = 0;
+  std::atomic<std::uint64_t> published_position_ = 0;
   std::uint64_t selected_when_extended_ = 0;
   std::optional<std::uint64_t> missed_;  // As last put in the log.
   bool has_rested_ = true;
@@ -117,6 +126,7 @@ class Session final : private collect::Channel {
 
   std::atomic<std::uint64_t> rounds_ = 0;
   std::atomic<std::uint64_t> recorded_ = 0;
+  std::atomic<std::int64_t> seen_alive_ns_ = 0;
   log::Headway headway_;
   std::atomic<bool> is_dozing_ = false;
   std::atomic<bool> is_finishing_ = false;
@@ -132,6 +142,8 @@ class Session final : private collect::Channel {
   std::uint64_t seen_stalled_ns_ = 0;
   std::uint64_t stalled_by_log_ns_ = 0;
   std::int64_t next_look_for_death_ = 0;
+  std::uint64_t expected_position_ = 0;
+  std::int64_t expected_until_ = 0;
   bool awaits_reader_ = false;
 
   std::mutex mutex_;

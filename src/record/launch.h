@@ -512,7 +512,7 @@ struct KernelCall : Call, Observation {
   bool has_plain_views =
       false;  // No field: its members of type std::string_view are known to need no escapes.
   std::string_view untimed, awaited;
-  std::optional<std::int64_t> awaited_since_us;
+  std::optional<std::uint64_t> awaited_ns;
   std::optional<std::uint32_t> kernel_id, stack_id;
   Dim3 grid{}, block{};
   std::uint32_t shared_bytes = 0;
@@ -608,7 +608,7 @@ struct KernelCall : Call, Observation {
           "Under `--sync`, if it is `unfinished`, what its thread was waiting for: the `kernel`, or its "
           "stream's `earlier_work`. Absent if it may have been loading code",
           Values{"earlier_work kernel"});
-    field("awaited_since_us", &Self::awaited_since_us, kIfSet, "When that wait began", kNotNegative);
+    field("awaited_ns", &Self::awaited_ns, kIfSet, "For how long, when the process was last seen to live");
     field("gemm", &Self::gemm, kIfSet, "The GEMM that it belongs to");
     field("code_hash", &Self::code_hash, kIfSet,
           "Its target and a hash of [its code](diff.md#what-counts), as in `sm_90:1f0c5e2ab7d94c31` or "

@@ -5,12 +5,6 @@
 
 namespace kspy::record {
 
-// For `elapsed_ns`. The times may come from a damaged log, so their difference must not overflow.
-inline std::uint64_t ns_between(std::int64_t since_us, std::int64_t until_us) {
-  if (since_us >= until_us) return 0;
-  return (static_cast<std::uint64_t>(until_us) - static_cast<std::uint64_t>(since_us)) * 1000;
-}
-
 struct Occasion {
   static constexpr std::string_view kFault = "fault", kDump = "dump", kContextEnd = "context_end",
                                     kExit = "exit", kEnd = "end";

@@ -220,7 +220,8 @@ class Watcher final : public collect::Observer {
     const bool call_blocks = action == Action::kFollow && trace_.process.launches_block;
     std::optional<collect::SyncWait> wait;
     if (action == Action::kWait || awaits_part || call_blocks)
-      wait = {trace_.clock.now_us(), call_blocks || moment != Moment::kBegin};
+      wait = {.since_us = trace_.clock.present_us(),
+              .is_for_kernel = call_blocks || moment != Moment::kBegin};
     for (Launch& launch : call.launches) launch.wait = wait;
   }
 

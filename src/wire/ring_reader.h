@@ -44,6 +44,8 @@ class RingReader {
 
   std::uint64_t head() const { return memory_.control().head.load(); }
   std::uint64_t cursor() const { return cursor_; }
+  // As the cursor, but behind a last slot that its thread has left unwritten for too long.
+  std::uint64_t read_until() const { return std::max(cursor_, awaited_until_); }
   bool is_blocked() const { return blocked_at_ == cursor_; }
   bool is_damaged() const { return damaged_; }
   bool is_exiting() const { return memory_.control().exiting.load() == kExiting; }
@@ -57,7 +59,8 @@ class RingReader {
   // A slot that a thread has yet to finish is holding up the reader, or its room.
   bool is_held_up() const { return is_blocked() || !holes_.empty(); }
 
-  // These four are safe on any thread.
+  // These five are safe on any thread.
+  bool has_waiters() const { return memory_.control().waiters.load() != 0; }
   bool has_unread() const { return head() != memory_.control().tail.load(); }
   std::uint32_t progress() const { return memory_.control().progress.load(); }
   // Keeps the waiting threads from giving up, for as long as the wait is not the collector's fault.
@@ -110,6 +113,7 @@ class RingReader {
   std::map<std::uint64_t, std::vector<std::byte>> split_events_;  // By the position of the first piece.
   std::uint64_t blocked_at_ = ~std::uint64_t{0};
   std::int64_t blocked_since_ = 0;
+  std::uint64_t awaited_until_ = 0;
   std::uint32_t doorbell_ = 0;
   bool damaged_ = false;
 };

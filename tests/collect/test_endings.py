@@ -165,7 +165,7 @@ def test_no_other_reason_is_given_when_the_reader_left_before_a_launch(either_wa
     reader, writer = os.pipe()
     os.close(reader)
     # Launches that kspy is still there to see would count as lost, which is another case.
-    source = "start(); sys.stdin.readline(); time.sleep(0.1); launch_tags(3)"
+    source = "start(); sys.stdin.readline(); time.sleep(1); launch_tags(3)"
     process = either_way.start(script(source), {"output": "-"}, stdout=writer)
     os.close(writer)
     await_message(process, READER_GONE)

@@ -4,10 +4,21 @@ import json
 import os
 import signal
 import textwrap
+import time
 
 import pytest
 
-from harness import await_ready, errors_in, of_type, proceed, script, torch_on_mock, wait_until, why_judged
+from harness import (
+    await_ready,
+    errors_in,
+    of_type,
+    proceed,
+    script,
+    stopped,
+    torch_on_mock,
+    wait_until,
+    why_judged,
+)
 
 START = """
 divide, stream = load(DIVIDE), make("cuStreamCreate", 0)
@@ -565,6 +576,23 @@ give(torch.ops.ours.staged(loss), [NAN], 0)
     ]
     assert run.launches[1]["scans"][0]["nans"] == 2
     assert fates(run) == {0: ("made", "removed"), 4: ("made", "stayed")}, why_judged(run)
+
+
+def test_nans_do_not_age_while_the_collector_is_held_up(pytorch):
+    source = """
+made = give(x, [1, NAN], 0)
+wait_for_test()
+give(made, [0], 0)
+"""
+    command = torch_on_mock("from nonfinite_cases import *\n" + OPERATORS + source)
+    process = pytorch.start(command, {"check-finite": True})
+    await_ready(process)
+    wait_until(lambda: of_type(pytorch.records_so_far(), "launch"))
+    with stopped(pytorch.records_so_far()[0]["collector_pid"]):
+        time.sleep(3.2)
+    pytorch.kspy("ctl", process.pid, "dump")
+    run = pytorch.finish(process, stdin="\n", log=pytorch.log)
+    assert fates(run) == {0: ("made", "removed")}, why_judged(run)
 
 
 def test_what_an_operator_fills_in_or_leaves_alone(pytorch):

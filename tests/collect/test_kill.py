@@ -50,13 +50,19 @@ def test_it_has_its_values(mock):
     assert last_launch(mock, {"stats": True}, source)["args"][1]["data"]["after"]["max"] == 8
 
 
-def test_a_process_that_counts_later_finishes_its_launch_too(mock):
+def test_a_launch_that_the_collector_has_yet_to_read_in_another_process_finishes_too(mock):
     source = """
+        loaded, launching, launched = os.pipe(), os.pipe(), os.pipe()
         is_slow = os.fork() == 0
         function = load()
-        is_slow and during_launch(lambda: time.sleep(1))
-        is_slow or time.sleep(0.3)
-        launch(function, 0)
+        def linger():
+            os.write(launching[1], b"x"), os.read(launched[0], 1), time.sleep(1)
+        if is_slow:
+            os.read(loaded[0], 1)
+            during_launch(linger)
+        else:
+            os.write(loaded[1], b"x"), os.read(launching[0], 1)
+        launch(function, 0), os.write(launched[1], b"x")
         time.sleep(1000)
         """
     run = mock.trace(script(source), {"count": 1, "kill": True}, status=-signal.SIGTERM)

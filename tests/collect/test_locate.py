@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import await_ready, of_type, parse, proceed, script, values, wait_until
+from harness import await_ready, findings_in, of_type, parse, proceed, script, stopped, values, wait_until
 
 LOCATE = {"locate": True}
 MAY_WAIT = {"MOCK_MAY_WAIT": "1", "MOCK_PROGRAM_SYNCHRONIZES": "1"}
@@ -253,7 +253,7 @@ def test_what_is_odd_about_a_pointer_is_said(driver, pointer, error, note):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("pass", 0), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0), (f"time.sleep(2); {KILL}", -9)],
+    [("pass", 0), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0), (f"time.sleep(3); {KILL}", -9)],
     ids=["exit", "reset", "kill"],
 )
 def test_a_fault_that_the_program_never_notices(driver, ending, status):
@@ -416,6 +416,10 @@ def where(tracer, process, pid=None):
     return tracer.kspy("ctl", pid or process.pid, "where").stdout
 
 
+def pid_in(text):
+    return int(re.search(r"pid (\d+)", text)[1])
+
+
 HANG = """
     steps(1), sync()
     order.value = -2
@@ -436,7 +440,7 @@ def test_a_hang_is_shown_while_it_lasts_and_found_after_sigkill(driver, options)
     assert re.search(r"step<<<1, 1>>>\(buf\d+, 2\)  // at ", text), text
     waits = "cuLaunchKernel" if "sync" in options else "cuStreamSynchronize at job.py:5"
     assert f"waits in {waits}" in text, text
-    os.kill(int(re.search(r"pid (\d+)", text)[1]), signal.SIGKILL)
+    os.kill(pid_in(text), signal.SIGKILL)
     run = driver.finish(process, -9, log=driver.log)
     finding = the_finding(run, "hang")
     assert finding["seq"] == 1 and related(finding, "waited for") and "step" in run.stderr
@@ -445,7 +449,7 @@ def test_a_hang_is_shown_while_it_lasts_and_found_after_sigkill(driver, options)
 
 @pytest.mark.parametrize("options", [{}, {"last": 1}, {"skip": 1}], ids=str)
 def test_sync_alone_names_a_hang_if_it_has_waited_for_all_other_launches(driver, options):
-    source = "steps(1), signal.alarm(2); order.value = -2; steps(2, 3)"
+    source = "steps(1), signal.alarm(3); order.value = -2; steps(2, 3)"
     run = trace(driver, source, {"sync": True} | options, MAY_WAIT, -signal.SIGALRM)
     finding = the_finding(run, "hang")
     assert candidates(finding) == [1] if "skip" in options else finding["seq"] == 1, finding
@@ -469,19 +473,58 @@ def test_sync_takes_a_long_load_of_code_for_no_hang(mock):
 def test_sync_times_a_hang_from_the_end_of_the_load(mock):
     source = """
         from cuda_driver import during_launch
-        during_launch(lambda: (time.sleep(1.2), signal.alarm(2)))
+        during_launch(lambda: (time.sleep(1.2), signal.alarm(3)))
         order.value = -1
         steps(1)
         """
     run = trace(mock, source, {"sync": True}, MAY_WAIT, -signal.SIGALRM)
     (launch,), (end,) = run.launches, of_type(run.records, "end")
-    assert launch["awaited"] == "kernel" and launch["awaited_since_us"] - launch["time_us"] > 1.1e6
+    assert launch["awaited"] == "kernel"
+    assert launch["awaited_ns"] / 1000 < end["time_us"] - launch["time_us"] - 1.1e6
     seconds = float(re.search(r"this launch for ([\d.]+)s", the_finding(run, "hang")["message"])[1])
-    assert seconds == pytest.approx((end["time_us"] - launch["awaited_since_us"]) / 1e6, abs=0.1)
+    assert seconds == pytest.approx(launch["awaited_ns"] / 1e9, abs=0.1)
+
+
+def test_sync_does_not_count_the_time_after_the_death(mock):
+    process = mock.start(program(mock, "order.value = -1; steps(1)"), {"sync": True}, MAY_WAIT)
+    collector = wait_until(mock.records_so_far)[0]["collector_pid"]
+    text = wait_until(lambda: re.search(r"(?s).*waits in .* for (\d{3}ms|[\d.]+s)", where(mock, process)))[0]
+    with stopped(collector):
+        os.kill(pid_in(text), signal.SIGKILL)
+        killed_us = time.time() * 1e6
+        time.sleep(1.2)
+    (launch,) = mock.finish(process, -9, log=mock.log).launches
+    assert launch["awaited_ns"] / 1000 < killed_us - launch["time_us"]
+
+
+def killed_while_unread(mock, source, options):
+    """The program waits for the test once, and then fills the pipe. Returns the findings."""
+    os.mkfifo(mock.log)
+    process = mock.start(program(mock, source), options, MAY_WAIT)
+    with mock.log.open() as log:
+        await_ready(process)
+        pid = pid_in(where(mock, process))
+        proceed(process)
+        time.sleep(2.5)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
+        records = parse(log.read())
+    mock.finish(process, -9)
+    return [(each["kind"], each.get("seq")) for each in findings_in(records)]
+
+
+def test_a_hang_goes_on_while_the_log_is_not_read(mock):
+    source = "order.value = -1; steps(1), wait_for_test(), steps(*[2] * 500), sync()"
+    assert killed_while_unread(mock, source, LOCATE) == [("hang", 0)]
+
+
+def test_a_wait_for_the_reader_of_the_log_is_no_hang(mock):
+    source = "steps(1), wait_for_test(), steps(*[2] * 100_000)"
+    assert killed_while_unread(mock, source, LOCATE | {"sync": True}) == []
 
 
 def test_sync_does_not_blame_a_launch_behind_the_one_that_hangs(mock):
-    source = "order.value = -1; steps(1), signal.alarm(2), steps(2)"
+    source = "order.value = -1; steps(1), signal.alarm(3), steps(2)"
     run = trace(mock, source, {"sync": True, "skip": 1}, MAY_WAIT, -signal.SIGALRM)
     finding = the_finding(run, "hang")
     assert candidates(finding) == [] and related(finding, "had not begun")[0]["seq"] == 1
@@ -497,7 +540,7 @@ def test_sync_takes_a_short_wait_for_earlier_work_for_no_hang(mock):
 
 
 def test_sync_finds_a_hang_inside_a_launch_that_blocks(driver):
-    source = "steps(1), signal.alarm(2); order.value = -2; steps(2, 3)"
+    source = "steps(1), signal.alarm(3); order.value = -2; steps(2, 3)"
     run = trace(driver, source, {"sync": True}, MAY_WAIT | {"CUDA_LAUNCH_BLOCKING": "1"}, -signal.SIGALRM)
     assert the_finding(run, "hang")["seq"] == 1
 
@@ -506,7 +549,7 @@ def test_sync_finds_a_hang_inside_a_launch_that_blocks(driver):
     ("ending", "status"),
     [("os.abort()", -6), ("pass", 0), ("sys.exit(1)", 1), ("call('cuDevicePrimaryCtxReset_v2', 0)", 0)],
 )
-@pytest.mark.parametrize("seconds", [0, 1.6])
+@pytest.mark.parametrize("seconds", [0, 3])
 def test_only_a_launch_that_has_run_for_long_is_a_hang(mock, ending, status, seconds):
     run = trace(mock, f"order.value = -2; steps(1, 2, 3); time.sleep({seconds}); {ending}", status=status)
     assert [(each["kind"], each["seq"]) for each in findings(run)] == ([("hang", 1)] if seconds else [])
@@ -520,7 +563,7 @@ def test_a_stream_that_waits_for_long_is_no_hang_and_two_that_run_are_candidates
         steps(2, on=third)
         call("cuStreamWaitValue32_v2", third, c_void_p(control.value + 64), 1, 0)
         steps(3, on=third), steps(1), steps(1, on=other)
-        time.sleep(1.6), {KILL}
+        time.sleep(3), {KILL}
         """
     finding = the_finding(trace(mock, source, status=-9), "hang")
     assert candidates(finding) == [2, 3] and related(finding, "had not begun")[0]["seq"] == 1
@@ -528,9 +571,9 @@ def test_a_stream_that_waits_for_long_is_no_hang_and_two_that_run_are_candidates
 
 def test_a_persistent_kernel_is_an_error_only_if_a_thread_waits_for_it(mock):
     start = "order.value = -2; steps(1, 2)"
-    trace(mock, f"{start}; time.sleep(1.6)")
+    trace(mock, f"{start}; time.sleep(3)")
     assert "No errors, and 1 piece of advice" in mock.kspy("check", mock.log).stdout
-    run = trace(mock, f"{start}; threading.Thread(target=sync, daemon=True).start(); time.sleep(1.6)")
+    run = trace(mock, f"{start}; threading.Thread(target=sync, daemon=True).start(); time.sleep(3)")
     assert the_finding(run, "hang")["severity"] == "error"
 
 
@@ -538,7 +581,7 @@ def test_a_wait_for_streams_that_cannot_go_on_is_a_hang_in_no_launch(mock):
     source = """
         steps(1)
         call("cuStreamWaitValue32_v2", stream, c_void_p(control.value + 64), 1, 0)
-        steps(2), signal.alarm(2)
+        steps(2), signal.alarm(3)
         library.cuStreamSynchronize(stream)
         """
     finding = the_finding(trace(mock, source, status=-signal.SIGALRM), "hang")

@@ -43,7 +43,8 @@ def test_a_signal_reaches_the_program_once(mock, number, target):
     pids = {
         "kspy": [process.pid],
         "group": [-process.pid],
-        "every process": [process.pid, *descendants(process.pid)],
+        # kspy comes last, so that a pause of this test's cannot make two signals of one.
+        "every process": [*descendants(process.pid), process.pid],
     }
     for pid in pids[target]:
         os.kill(pid, number)

@@ -23,22 +23,13 @@ from harness import (
     proceed,
     read_log,
     script,
+    stopped,
     tags,
     wait_until,
 )
 
 IMPATIENT = {"KSPY_PATIENCE": "1"}
 ALL_THREADS = 0x40000000  # __WALL
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        wait_until(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def start_waiting(tracer, then, env=None, options=None):
@@ -352,3 +343,27 @@ def test_where_names_a_hung_call_that_a_slow_collector_has_only_just_reached(moc
         mock.finish(process, stdin="\n")
         reader.join()
     assert "waits in cuLaunchKernel" in answer, answer
+
+
+def test_a_trace_that_is_stopped_has_the_launches_behind_a_hung_call(mock):
+    source = """
+        function = load()
+        for tag in range(1000):
+            launch(function, tag)
+        wait_for_test()
+        is_inside = threading.Event()
+        during_launch(lambda: is_inside.is_set() or (is_inside.set(), time.sleep(1000)) and None)
+        threading.Thread(target=launch, args=(function, -7), daemon=True).start()
+        is_inside.wait(), launch(function, 1000), wait_for_test()
+        """
+    os.mkfifo(mock.log)
+    process = mock.start(script(source))
+    with mock.log.open() as log:
+        await_ready(process)
+        time.sleep(0.3)  # The pipe fills.
+        proceed(process)
+        await_ready(process)
+        process.kill()
+        await_message(process, "kspy run was killed")
+        assert tags(parse(log.read())) == list(range(1001))
+    mock.finish(process, -signal.SIGKILL, stdin="\n")

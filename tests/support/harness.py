@@ -1,9 +1,11 @@
 """Runs programs under kspy, and reads what it wrote as strictly as any user's parser would."""
 
+import contextlib
 import fcntl
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -77,6 +79,16 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def of_type(records, kind):

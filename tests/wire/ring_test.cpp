@@ -142,6 +142,19 @@ TEST(Ring, AnUnwrittenSlotHidesNothingAndMayStillBeFilled) {
   EXPECT_EQ(ring.memory.control().tail, ring.reader.head());
 }
 
+TEST(Ring, ALastSlotCountsAsReadOnlyOnceAPollHasGivenUpOnIt) {
+  for (const SlotState state : {SlotState::kInCall, SlotState::kWriting}) {
+    TestRing ring;
+    Seen seen;
+    begin(ring, 1, state);
+    ring.reader.poll(seen, 0);
+    EXPECT_EQ(ring.reader.read_until(), 0);
+    ring.reader.poll(seen, kSecond);
+    EXPECT_EQ(ring.reader.read_until(), ring.reader.head());
+    EXPECT_EQ(seen.numbers.size(), state == SlotState::kInCall ? 1 : 0);
+  }
+}
+
 TEST(Ring, DrainingFindsEverythingBehindTheSlotsOfDeadThreads) {
   TestRing ring;
   ring.memory.make_blank();

@@ -24,19 +24,16 @@ Locator::Locator(TraceState& trace, OpenLaunches open_launches)
       streams_(trace.options.locate ? trace.channel.pinned() : nullptr, trace.process.launches_block),
       recorder_(trace.options.arguments, trace.process.host) {}
 
-// The clock's own time is that of the session's round, which a slow reader can hold up.
-std::int64_t Locator::present_us() const { return (now_ns() + trace_.clock.unix_offset_ns()) / 1000; }
+std::int64_t Locator::present_us() const { return trace_.clock.present_us(); }
 
 void Locator::read_marks() {
   streams_.look([this] { return present_us(); });
 }
 
-void Locator::look(const std::function<bool()>& is_alive) {
+void Locator::look() {
   const std::optional<std::int64_t> since_us = streams_.look([this] { return present_us(); });
   has_work_ = since_us || !waits_.empty();
   const std::int64_t now_us = present_us();
-  if (!has_work_ || !is_alive()) return;
-  alive_us_ = now_us;
   wire::PinnedArea* pinned = trace_.channel.pinned();
   if (pinned == nullptr || !since_us || now_us - std::max(*since_us, asked_us_) < kAskEveryUs) return;
   asked_us_ = now_us;
@@ -106,7 +103,7 @@ void Locator::describe(std::vector<Sighting> sightings, std::string_view occasio
     record.occasion = occasion;
     record.state = seen.state;
     record.reason = seen.reason;
-    record.elapsed_ns = record::ns_between(seen.since_us, until_us);
+    record.elapsed_ns = ns_between(seen.since_us, until_us);
     record.queued = seen.queued;
     record.omitted = seen.omitted;
     record.replay_caller = replayed.caller;
@@ -124,7 +121,7 @@ void Locator::describe_waits(std::string_view occasion, std::int64_t until_us, c
     record.occasion = occasion;
     if (call.stream != wire::kUnknownStream) record.stream = call.stream;
     record.seq = seq;
-    record.elapsed_ns = record::ns_between(holder.time_us, until_us);
+    record.elapsed_ns = ns_between(holder.time_us, until_us);
     name_caller(record, holder);
     take(trace_.log.author().sign(record, holder.time_us), {&holder});
   };
@@ -200,7 +197,7 @@ void Locator::on_context_gone(std::uint64_t context) {
   fault_.clear();
   read_marks();
   describe(streams_.sightings(context), closing_.is_orderly ? Occasion::kExit : Occasion::kContextEnd,
-           std::min(alive_us_, closing_.since_us), into_log(0));
+           std::min(trace_.seen_alive_us(), closing_.since_us), into_log(0));
   if (!closing_.is_exit) closing_ = {};
   streams_.forget(context);
 }
@@ -248,7 +245,7 @@ void Locator::finish(bool has_ended, bool has_exited) {
   // An exit that has never got to its end is stuck.
   if (!has_exited) closing_ = {};
   const std::string_view occasion = closing_.is_orderly ? Occasion::kExit : Occasion::kEnd;
-  const std::int64_t until_us = std::min(alive_us_, closing_.since_us);
+  const std::int64_t until_us = std::min(trace_.seen_alive_us(), closing_.since_us);
   describe(streams_.sightings(), occasion, until_us, into_log(kKeptFacts));
   describe_waits(occasion, until_us, into_log(kKeptFacts));
 }

@@ -25,9 +25,9 @@ class Locator {
   // A wait of kspy's has returned the fault. `suspects` are the launch or the replay that it waited for.
   void on_watched_fault(std::uint16_t status, wire::Api api, std::span<const Launch> suspects);
 
-  // Call every few hundredths of a second while this is true, and say whether the process still lives.
+  // Call every few hundredths of a second while this is true.
   bool has_work() const { return has_work_; }
-  void look(const std::function<bool()>& is_alive);
+  void look();
 
   // `latest` may be null.
   std::string where(const Launch* latest);
@@ -67,7 +67,7 @@ class Locator {
   std::map<std::uint32_t, Wait> waits_;  // By thread.
   std::string fault_;                    // The error's name, until its context ends.
   bool has_work_ = false;
-  std::int64_t alive_us_ = 0, asked_us_ = 0;
+  std::int64_t asked_us_ = 0;
   Closing closing_;
 };
 

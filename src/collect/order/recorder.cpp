@@ -50,7 +50,7 @@ void OrderRecorder::post(const std::shared_ptr<OperatorCall>& call,
                          void (OrderRecorder::*write)(const Arguments&...),
                          const std::type_identity_t<Arguments>&... arguments) {
   if (queue_.empty() && !(call && call->is_open)) return (this->*write)(arguments...);
-  queue_.push_back({call, trace_.clock.now_us(), [=, this] { (this->*write)(arguments...); }});
+  queue_.push_back({call, trace_.clock.attended_us(), [=, this] { (this->*write)(arguments...); }});
   if (queue_.size() > kMaxQueued) release();
 }
 

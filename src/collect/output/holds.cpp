@@ -108,23 +108,23 @@ bool TimeHold::awaits_outputs() const {
                              [](const Held& held) { return held.launch && held.launch->awaits_outputs(); });
 }
 
-std::optional<Held> TimeHold::take_ready(std::int64_t now_us) {
+std::optional<Held> TimeHold::take_ready(std::int64_t attended_us) {
   if (queue_.empty()) return std::nullopt;
   const Launch* launch = queue_.front().launch.get();
   // The check itself sees to it that this ends.
   if (launch != nullptr && launch->awaits_verdict() && bytes_ <= kMaxWaitingBytes) return std::nullopt;
   if (launch != nullptr && launch->awaits_outputs() && bytes_ <= kMaxWaitingBytes) {
-    // The collector may be behind, so this counts from when it began to wait and not from the launch.
+    // The launches before it may have been waited for, so this counts from when its turn came.
     std::int64_t& since_us = launch->origin.tensors->call->awaited_since_us;
-    if (since_us == 0) since_us = now_us;
+    if (since_us == 0) since_us = attended_us;
     // Watching takes its time, but a call that hangs must soon have its `pending` record.
     const Launch* newest = queue_.back().launch.get();
     const bool is_patient = launch->observation && (newest == nullptr || !newest->is_pending);
-    if (now_us - since_us <= (is_patient ? kLongestWatchedOperatorUs : kLongestOperatorUs))
+    if (attended_us - since_us <= (is_patient ? kLongestWatchedOperatorUs : kLongestOperatorUs))
       return std::nullopt;
   }
   if (launch == nullptr || !launch->time || !launch->time->is_awaited) return take_first({});
-  if (now_us - launch->time_us > kLongestWaitUs) return take_first("its time had not come after 60 s");
+  if (attended_us - launch->read_us > kLongestWaitUs) return take_first("its time had not come after 60 s");
   if (bytes_ > kMaxWaitingBytes) return take_first("64 MB of later records were waiting for it");
   return std::nullopt;
 }

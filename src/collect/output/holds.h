@@ -71,8 +71,8 @@ class TimeHold {
   bool is_empty() const { return queue_.empty(); }
   bool awaits_outputs() const;
   void keep(Held held);
-  // The first entry, if it is whole or has waited long enough. `now_us` is 0 between two flushes.
-  std::optional<Held> take_ready(std::int64_t now_us);
+  // The first entry, if it is whole or has waited long enough. `attended_us` is 0 between two flushes.
+  std::optional<Held> take_ready(std::int64_t attended_us);
   Held take_first(std::string_view why_untimed);
 
  private:

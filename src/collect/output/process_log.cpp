@@ -148,8 +148,8 @@ void ProcessLog::await_time(Held held) {
   release_timed(0);
 }
 
-void ProcessLog::release_timed(std::int64_t now_us) {
-  while (const std::optional<Held> ready = timed_.take_ready(now_us)) write(*ready);
+void ProcessLog::release_timed(std::int64_t attended_us) {
+  while (const std::optional<Held> ready = timed_.take_ready(attended_us)) write(*ready);
 }
 
 void ProcessLog::release_untimed(std::string_view why_untimed) {
@@ -224,9 +224,9 @@ void ProcessLog::flush_lines() {
   if (!unprinted_.empty()) writer_.echo(std::exchange(unprinted_, {}));
 }
 
-void ProcessLog::flush(std::int64_t now_us) {
+void ProcessLog::flush(std::int64_t now_us, std::int64_t attended_us) {
   latest_us_ = now_us;
-  release_timed(now_us);
+  release_timed(attended_us);
   mark_unreadable();
   publish(LiveFindings::Occasion::kFlush);
   flush_lines();

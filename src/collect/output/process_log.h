@@ -72,7 +72,7 @@ class ProcessLog {
   void release_last();
   // Passes on what --time has kept, without the times that have not come.
   void release_untimed(std::string_view why_untimed);
-  void flush(std::int64_t now_us);
+  void flush(std::int64_t now_us, std::int64_t attended_us);
   // Writes the findings that wait, and the newest of the records that wait in a log that is out of room.
   void dump();
   // Must follow both releases. No record may follow. Without an ending, the process gets no `end`.
@@ -83,7 +83,7 @@ class ProcessLog {
   void check_promptly(const Launch& launch);
   void publish(LiveFindings::Occasion occasion);
   void await_time(Held held);
-  void release_timed(std::int64_t now_us);
+  void release_timed(std::int64_t attended_us);
   void write(const Held& held);
   void write(const Launch& launch);
   LineFacts& write(const record::Record& record);

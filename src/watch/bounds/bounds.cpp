@@ -24,6 +24,7 @@ struct Suspect {
   std::vector<SharedWork> others;  // They may have run at the same time.
   std::string_view why_partial;
   bool has_unseen_company = false;
+  std::int64_t found_us = 0;  // By TickClock::attended_us().
 };
 
 class BoundsCheck final : public Part {
@@ -109,7 +110,7 @@ class BoundsCheck final : public Part {
 
   void on_flush() override {
     take_ended(false);
-    judge_suspects(trace_.clock.now_us() - kGraceUs);
+    judge_suspects(trace_.clock.attended_us() - kGraceUs);
   }
 
   bool is_holding() const override { return unjudged_ > 0; }
@@ -220,12 +221,13 @@ class BoundsCheck final : public Part {
     };
     if (std::ranges::all_of(suspect.breaches, is_explained)) return conclude(*work, kCrowded);
     suspect.has_unseen_company = work->begun_us <= blind_until_us_ || !lanes_.knows_all_beside(*work);
+    suspect.found_us = trace_.clock.attended_us();
     suspects_.push_back(std::move(suspect));
   }
 
-  void judge_suspects(std::int64_t ended_by_us) {
+  void judge_suspects(std::int64_t found_by_us) {
     for (; !suspects_.empty() &&
-           (suspects_.front().work->ended_us <= ended_by_us || suspects_.size() > kMostSuspects);
+           (suspects_.front().found_us <= found_by_us || suspects_.size() > kMostSuspects);
          suspects_.pop_front())
       judge(suspects_.front());
   }

@@ -294,7 +294,7 @@ void Sources::pass_on(const std::shared_ptr<Source>& source, const Case& at, boo
       (!source->scaler_checks && source->spread - source->earlier_spread >= kMostSpread))
     return tell(*source, Nonfinite::kStayed);
   if (std::exchange(source->is_waiting, true)) return;
-  source->since_us = launch.time_us;
+  source->since_us = launch.read_us;
   waiting_.push_back(source);
 }
 
@@ -388,14 +388,14 @@ void Sources::on_host_read(const Writer& writer) {
   }
 }
 
-void Sources::decide(std::int64_t now_us) {
+void Sources::decide(std::int64_t read_us) {
   std::erase_if(waiting_, [&](const std::shared_ptr<Source>& source) {
     if (source->story != nullptr) return true;
     if (is_skipped(*source)) {
       tell(*source, Nonfinite::kSkipped);
     } else if (source->was_removed && source->unread == 0) {
       tell(*source, Nonfinite::kRemoved);
-    } else if (now_us - source->since_us > (source->scaler_checks ? kLongestScaledLifeUs : kLongestLifeUs)) {
+    } else if (read_us - source->since_us > (source->scaler_checks ? kLongestScaledLifeUs : kLongestLifeUs)) {
       tell(*source, source->scaler_checks ? Nonfinite::kUndecided : Nonfinite::kStayed);
     } else {
       return false;

@@ -62,8 +62,8 @@ class Sources {
   std::shared_ptr<Writer> follow(const SharedLaunch& launch, const Verdict& verdict,
                                  const std::function<std::vector<record::Scan>()>& describe);
   void on_host_read(const Writer& writer);
-  // All launches up to that time have been judged.
-  void decide(std::int64_t now_us);
+  // All launches that were read before then have been judged.
+  void decide(std::int64_t read_us);
   void finish();
 
  private:
