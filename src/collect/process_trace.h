@@ -68,8 +68,8 @@ struct TraceState {
   std::unique_ptr<OrderRecorder> order;       // Only under --check.
   std::set<std::uint64_t> multicast_handles;  // Those that are still to be mapped.
 
-  // Adds a record with the present time.
   std::int64_t seen_alive_us() const { return clock.unix_us(channel.seen_alive_ns()); }
+  // Adds a record with the present time.
   void add(auto record) { log.add(std::move(record), clock.now_us()); }
   // Writes a `notice` and says it on stderr, unless this process has had the same one.
   void add_notice(std::string_view kind, std::string_view message, std::optional<record::Module> module = {});

@@ -20,7 +20,7 @@ class TickClock {
   explicit TickClock(wire::TickSource source);
 
   // Call before converting recent ticks. Returns the monotonic time in nanoseconds. Since the last call, the
-  // collector has kept up with the process for at most `attended_ns`.
+  // collector has attended to the process for at most `attended_ns`.
   std::int64_t synchronize(std::int64_t attended_ns = INT64_MAX);
 
   // As of synchronize(), which a slow reader of the log can leave far in the past.
@@ -28,8 +28,8 @@ class TickClock {
   std::int64_t present_us() const { return unix_us(now_ns()); }
   std::int64_t unix_us(std::int64_t monotonic_ns) const { return (monotonic_ns + unix_offset_ns_) / 1000; }
 
-  // For every limit on how long an event is waited for. It stands still while the collector is behind or held
-  // up, since the event may then be unread, or the program be waiting for the collector.
+  // For a limit on how long an event is waited for. It stands still while the collector is held up, since the
+  // event may then be unread, or the program be waiting for the collector.
   std::int64_t attended_us() const { return unix_us(latest_.ns - unattended_ns_); }
 
   std::int64_t unix_offset_ns() const { return unix_offset_ns_; }

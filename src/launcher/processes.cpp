@@ -50,6 +50,16 @@ std::string variable_of(pid_t pid, const std::string& name) {
   return at == std::string::npos ? "" : &environment[at + name.size() + 2];
 }
 
+bool has_memory(pid_t pid) {
+  // A process that /proc does not show is given the benefit of the doubt.
+  if (!read_proc_file(pid, "statm").starts_with("0 ")) return true;
+  // The main thread can end before the others.
+  return std::ranges::any_of(numbered_entries(fmt::format("/proc/{}/task", pid).c_str()), [&](pid_t thread) {
+    return std::strtol(read_proc_file(fmt::format("/proc/{}/task/{}/statm", pid, thread)).c_str(), nullptr,
+                       10) > 0;
+  });
+}
+
 std::optional<std::int64_t> forced_job_began(pid_t pid) {
   std::optional<std::int64_t> began;
   for (pid = parent_of(pid); wire::read_flag(variable_of(pid, "KSPY_FORCE").c_str()).value_or(false);

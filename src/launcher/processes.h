@@ -18,6 +18,9 @@ std::vector<int> numbered_entries(const char* folder);
 // The first value of that variable in the environment that the process started with. Empty if it has none.
 std::string variable_of(pid_t pid, const std::string& name);
 
+// False for a process that is being torn down, which can be long before it has gone.
+bool has_memory(pid_t pid);
+
 // True for the ancestor itself. False for an orphan that another process has adopted.
 inline bool is_descendant(pid_t pid, pid_t ancestor) {
   while (pid > 0 && pid != ancestor) pid = parent_of(pid);

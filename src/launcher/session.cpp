@@ -12,8 +12,9 @@ namespace kspy::launcher {
 namespace {
 
 constexpr std::int64_t kFlushEvery = 20 * kMillisecond;
-// A round that takes longer has been held up, by the reader of the log or by the machine.
+// In a round that takes longer, the collector was stopped or had other work, such as a library's code.
 constexpr std::int64_t kLongestRound = 100 * kMillisecond;
+constexpr std::int64_t kWakingUp = kMillisecond;
 // --kill must end a program whose last launch hangs, too. A watched launch gives up sooner by itself.
 std::int64_t mid_launch_limit() { return wire::stream_wait_limit(patience()) + 5 * kSecond; }
 
@@ -90,9 +91,6 @@ bool Session::is_gone() const {
          (pid_ > 0 && kill(pid_, 0) != 0 && errno == ESRCH);
 }
 
-// A process that is being torn down has no memory any more, long before it has gone.
-bool Session::is_alive() const { return !is_gone() && !read_proc_file(pid_, "statm").starts_with("0 "); }
-
 std::future<std::string> Session::steer(wire::Purpose purpose) {
   Command command{purpose, ring_.head(), {}};
   std::future<std::string> done = command.done.get_future();
@@ -135,10 +133,10 @@ void Session::check_on() {
   const bool has_written = has_moved(activity, seen_activity_);
   count_stall(activity % 2 == 1);
   awaits_reader_ = !is_sink_file_ && activity % 2 == 1;
-  // The session's own thread can be held up in a write until long after the death. A process that waits for
-  // that write does not hang.
-  const bool may_hang = (options_.locate || options_.sync) && (activity % 2 == 0 || !ring_.has_waiters());
-  if (may_hang && (looks_for_death || !is_dozing_) && is_alive()) seen_alive_ns_ = now;
+  // The session's own thread can be held up in a write until long after the death. Without marks, only the
+  // process can say that a wait has ended, which it cannot while its ring is full.
+  const bool times_hangs = options_.locate || (options_.sync && !ring_.is_full());
+  if (times_hangs && (looks_for_death || !is_dozing_) && has_memory(pid_) && !is_gone()) seen_alive_ns_ = now;
   // Another process's writes to the same sink say nothing of this session, until it only has to write too.
   const bool has_logged = has_moved(headway_.log_writes, seen_log_writes_) || (is_finishing_ && has_written);
   const bool has_worked = has_moved(headway_.pieces, seen_pieces_);
@@ -249,7 +247,7 @@ collect::Outcome Session::follow() {
   std::int64_t busy_at = clock_.synchronize();
   std::int64_t attended_ns = 0;  // Of the last round, at most.
   while (true) {
-    const std::int64_t now = clock_.synchronize(std::exchange(attended_ns, 0));
+    const std::int64_t now = clock_.synchronize(attended_ns);
     ++rounds_;
     has_news_ = false;
     if (ring_.poll(*trace_, now, obey_commands())) {
@@ -268,10 +266,12 @@ collect::Outcome Session::follow() {
     if (stop_ != Stop::kNo && !is_gone()) {
       return finish(stop_ == Stop::kWithEnd ? std::optional(collect::Ending::kStopped) : std::nullopt);
     }
+    attended_ns =
+        std::clamp<std::int64_t>(now_ns() - now - headway_.writing_ns.exchange(0), 0, kLongestRound);
     if (busy_at == now && ring_.head() - ring_.cursor() >= kWorthReadingAtOnce) continue;
     if (is_gone() || (has_exited() && !is_supervised_))
       return finish(has_exited() ? collect::Ending::kExit : collect::Ending::kGone);
-    attended_ns = kLongestRound + sleep(now - busy_at);
+    attended_ns += sleep(now - busy_at) + kWakingUp;
   }
 }
 

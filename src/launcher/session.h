@@ -85,7 +85,6 @@ class Session final : private collect::Channel {
                                       std::span<std::byte> answer) override;
   wire::PinnedArea* pinned() const override { return has_pinned_area_ ? &memory_.pinned() : nullptr; }
   std::int64_t seen_alive_ns() const override { return seen_alive_ns_; }
-  bool is_alive() const;
   bool is_thread_gone(std::uint32_t tid) const;
   std::uint64_t obey_commands();
   std::uint64_t sink_activity() const;

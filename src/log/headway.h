@@ -11,6 +11,7 @@ namespace kspy::log {
 struct Headway {
   std::atomic<std::uint64_t> pieces = 0;  // Of the GPU's memory, that were hashed, judged or stored.
   std::atomic<std::uint64_t> log_writes = 0;
+  std::atomic<std::int64_t> writing_ns = 0;  // With the waits for other writers and for the reader.
 
   // Where the calling thread counts: in what observe() was given, for as long as its result lives.
   static Headway*& of_thread() {

@@ -149,7 +149,7 @@ bool RingReader::poll(EventHandler& handler, std::int64_t now, std::uint64_t lim
       blocked_since_ = now;
     }
     const bool overdue = now - blocked_since_ >= kPatience;
-    const bool urgent = has_waiters() || end - cursor_ > kRingBytes / 2;
+    const bool urgent = control.waiters.load() != 0 || end - cursor_ > kRingBytes / 2;
     if ((overdue || urgent) && deliver(handler, cursor_, true)) continue;
     if (!overdue) break;
     const std::uint64_t hole_end = unready_end(cursor_, end);
@@ -192,7 +192,7 @@ void RingReader::release() {
 void RingReader::notify_writers() {
   RingControl& control = memory_.control();
   control.progress.fetch_add(1);
-  if (has_waiters()) futex_wake(control.progress);
+  if (control.waiters.load() != 0) futex_wake(control.progress);
 }
 
 void RingReader::reply(std::uint32_t request, std::optional<Bytes> answer) {

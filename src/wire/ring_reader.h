@@ -60,7 +60,7 @@ class RingReader {
   bool is_held_up() const { return is_blocked() || !holes_.empty(); }
 
   // These five are safe on any thread.
-  bool has_waiters() const { return memory_.control().waiters.load() != 0; }
+  bool is_full() const { return head() > memory_.control().tail.load() + kRingBytes; }
   bool has_unread() const { return head() != memory_.control().tail.load(); }
   std::uint32_t progress() const { return memory_.control().progress.load(); }
   // Keeps the waiting threads from giving up, for as long as the wait is not the collector's fault.

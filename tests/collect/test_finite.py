@@ -14,7 +14,6 @@ from harness import (
     of_type,
     proceed,
     script,
-    stopped,
     torch_on_mock,
     wait_until,
     why_judged,
@@ -578,21 +577,23 @@ give(torch.ops.ours.staged(loss), [NAN], 0)
     assert fates(run) == {0: ("made", "removed"), 4: ("made", "stayed")}, why_judged(run)
 
 
-def test_nans_do_not_age_while_the_collector_is_held_up(pytorch):
+@pytest.mark.parametrize(("pause", "slowness"), [(3.5, 0), (0, 0.02)], ids=["pause", "crawl"])
+def test_nans_do_not_age_while_the_program_waits_for_the_reader(pytorch, pause, slowness):
     source = """
 made = give(x, [1, NAN], 0)
-wait_for_test()
+kept = [give(x, [1], 0) for _ in range(300)]
 give(made, [0], 0)
 """
+    os.mkfifo(pytorch.log)
     command = torch_on_mock("from nonfinite_cases import *\n" + OPERATORS + source)
-    process = pytorch.start(command, {"check-finite": True})
-    await_ready(process)
-    wait_until(lambda: of_type(pytorch.records_so_far(), "launch"))
-    with stopped(pytorch.records_so_far()[0]["collector_pid"]):
-        time.sleep(3.2)
-    pytorch.kspy("ctl", process.pid, "dump")
-    run = pytorch.finish(process, stdin="\n", log=pytorch.log)
-    assert fates(run) == {0: ("made", "removed")}, why_judged(run)
+    process, records = pytorch.start(command, {"check-finite": True}), []
+    with pytorch.log.open() as log:
+        for record in map(json.loads, log):
+            records.append(record)
+            if record["type"] == "launch":
+                time.sleep(slowness if record["seq"] else pause)
+    pytorch.finish(process)
+    assert [each["fate"] for each in of_type(records, "nonfinite")] == ["removed"]
 
 
 def test_what_an_operator_fills_in_or_leaves_alone(pytorch):

@@ -488,13 +488,15 @@ def test_sync_times_a_hang_from_the_end_of_the_load(mock):
 def test_sync_does_not_count_the_time_after_the_death(mock):
     process = mock.start(program(mock, "order.value = -1; steps(1)"), {"sync": True}, MAY_WAIT)
     collector = wait_until(mock.records_so_far)[0]["collector_pid"]
-    text = wait_until(lambda: re.search(r"(?s).*waits in .* for (\d{3}ms|[\d.]+s)", where(mock, process)))[0]
+    text = wait_until(
+        lambda: re.search(r"(?s).*waits in .* for ([5-9]\d\dms|[\d.]+s)", where(mock, process))
+    )[0]
     with stopped(collector):
         os.kill(pid_in(text), signal.SIGKILL)
         killed_us = time.time() * 1e6
         time.sleep(1.2)
     (launch,) = mock.finish(process, -9, log=mock.log).launches
-    assert launch["awaited_ns"] / 1000 < killed_us - launch["time_us"]
+    assert 0 < launch["awaited_ns"] / 1000 < killed_us - launch["time_us"]
 
 
 def killed_while_unread(mock, source, options):
@@ -510,12 +512,25 @@ def killed_while_unread(mock, source, options):
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
         records = parse(log.read())
     mock.finish(process, -9)
+    assert len(of_type(records, "launch")) > 1
     return [(each["kind"], each.get("seq")) for each in findings_in(records)]
 
 
-def test_a_hang_goes_on_while_the_log_is_not_read(mock):
-    source = "order.value = -1; steps(1), wait_for_test(), steps(*[2] * 500), sync()"
-    assert killed_while_unread(mock, source, LOCATE) == [("hang", 0)]
+@pytest.mark.parametrize("options", [{}, {"check-finite": True}], ids=str)
+def test_a_hang_goes_on_while_the_log_is_not_read(mock, options):
+    source = "order.value = -1; steps(1), wait_for_test(), steps(*[2] * 500, on=other), sync()"
+    assert killed_while_unread(mock, source, LOCATE | options) == [("hang", 0)]
+
+
+@pytest.mark.parametrize("option", ["locate", "sync"])
+def test_a_hang_after_the_main_thread_has_ended(mock, option):
+    source = """
+        order.value = -1
+        threading.Thread(target=lambda: (time.sleep(0.2), signal.alarm(3), steps(1), sync())).start()
+        ctypes.CDLL(None).syscall(60, 0)  # exit, of this thread alone
+        """
+    run = trace(mock, source, {option: True}, MAY_WAIT, -signal.SIGALRM)
+    assert the_finding(run, "hang")["seq"] == 0
 
 
 def test_a_wait_for_the_reader_of_the_log_is_no_hang(mock):

@@ -1,6 +1,7 @@
 #include "collect/output/shared_log.h"
 
 #include "base/messages.h"
+#include "log/headway.h"
 #include "record/writer.h"
 
 namespace kspy::collect {
@@ -300,7 +301,9 @@ std::string_view LogWriter::write_batch() {
 }
 
 void LogWriter::flush() {
+  const std::int64_t began_ns = now_ns();
   std::string_view refusal = write_batch();
+  log::Headway::of_thread()->writing_ns += now_ns() - began_ns;
   if (refusal.empty() && is_holding() && now_ns() >= next_attempt_ns_) {
     next_attempt_ns_ = now_ns() + kResumeEvery;
     log_->resume(process_);
