@@ -121,7 +121,7 @@ class Collector {
     }
     // A write to a stream can block, and this thread must not while a process depends on it.
     if (census.has_untraced && (live.empty() || !job_.sinks.has_stream())) clients_.log_untraced();
-    if (job_.options.kill && counted_at_) kill_program(live);
+    if (job_.options.kill && counted_at_) kill_program(live, *counted_at_);
   }
 
   // The main thread does this, since the session's own may be the one that a slow reader is blocking.
@@ -135,27 +135,20 @@ class Collector {
       has_mentioned_stall_ = say_if_possible(session.stall_message());
   }
 
-  bool has_launch_to_await(const Sessions& live) const {
-    const bool others_count = std::ranges::any_of(live, &Session::is_counting);
-    return (others_count && now_ns() - *counted_at_ < kOthersGetToCount) ||
-           std::ranges::any_of(live, &Session::is_mid_launch);
+  // A session knows only the launches that it has read, and its process may begin another at any moment. So
+  // each first ends its selection, and then tells whether a launch is left to wait for.
+  static bool is_kill_due(const Sessions& live, std::int64_t counted_at) {
+    const bool others_may_count = now_ns() - counted_at < kOthersGetToCount;
+    if (others_may_count && std::ranges::any_of(live, &Session::is_counting)) return false;
+    for (const auto& session : live) session->end_selection(others_may_count);
+    return std::ranges::none_of(live, &Session::is_ending_selection) &&
+           std::ranges::none_of(live, &Session::is_mid_launch);
   }
 
-  // A session knows only the launches that it has read. So when none seems left to wait for, each must still
-  // read what its process has begun by then.
-  bool is_kill_due(const Sessions& live) {
-    if (!has_expected_launches_) {
-      if (has_launch_to_await(live)) return false;
-      std::ranges::for_each(live, &Session::expect_launches_so_far);
-      has_expected_launches_ = true;
-    }
-    return std::ranges::none_of(live, &Session::is_behind) && !has_launch_to_await(live);
-  }
-
-  void kill_program(const Sessions& live) {
+  void kill_program(const Sessions& live, std::int64_t counted_at) {
     const bool is_first = !killed_at_;
     if (is_first) {
-      if (!is_kill_due(live)) return;
+      if (!is_kill_due(live, counted_at)) return;
       say_if_possible("the last launch asked for has been recorded, so --kill ends the program");
       killed_at_ = now_ns();
     } else if (now_ns() - *killed_at_ < kKillHarderAfter) {
@@ -250,7 +243,6 @@ class Collector {
   std::int64_t next_heartbeat_ = 0;
   std::optional<std::int64_t> counted_at_;
   std::optional<std::int64_t> killed_at_;
-  bool has_expected_launches_ = false;
   bool has_mentioned_stall_ = false;
   bool has_mentioned_stuck_ = false;
   bool owes_report_ = true;

@@ -91,14 +91,36 @@ bool Session::is_gone() const {
          (pid_ > 0 && kill(pid_, 0) != 0 && errno == ESRCH);
 }
 
-std::future<std::string> Session::steer(wire::Purpose purpose) {
-  Command command{purpose, ring_.head(), {}};
+// The session's thread acts when it has read the launches that have been made so far.
+std::future<std::string> Session::post(std::function<std::string()> act) {
+  Command command{ring_.head(), std::move(act), {}};
   std::future<std::string> done = command.done.get_future();
   const std::lock_guard lock(mutex_);
   if (takes_commands_) commands_.push_back(std::move(command));
   has_news_ = true;
   ring_.wake();
   return done;
+}
+
+std::future<std::string> Session::steer(wire::Purpose purpose) {
+  return post([this, purpose] {
+    if (purpose == wire::Purpose::kWhere) return trace_->where();
+    if (purpose == wire::Purpose::kDump) {
+      trace_->dump();
+    } else {
+      trace_->set_paused(purpose == wire::Purpose::kPause);
+    }
+    return std::string();
+  });
+}
+
+void Session::end_selection(bool spares_counting) {
+  if (has_selected_all_ || std::exchange(has_spared_counting_, spares_counting) == spares_counting) return;
+  if (selection_ends_by_ == 0) selection_ends_by_ = now_ns() + mid_launch_limit();
+  post([this, spares_counting] {
+    if (!spares_counting || !trace_->filter().has_matched()) trace_->end_selection();
+    return std::string();
+  });
 }
 
 void Session::stop(bool write_end) {
@@ -154,26 +176,13 @@ std::uint64_t Session::obey_commands() {
     Command command = std::move(commands_.front());
     commands_.pop_front();
     lock.unlock();
-    std::string answer;
-    if (command.purpose == wire::Purpose::kWhere) {
-      answer = trace_->where();
-    } else if (command.purpose == wire::Purpose::kDump) {
-      trace_->dump();
-    } else {
-      trace_->set_paused(command.purpose == wire::Purpose::kPause);
-    }
-    command.done.set_value(std::move(answer));
+    command.done.set_value(command.act());
     lock.lock();
   }
   return UINT64_MAX;
 }
 
 void Session::extend_mid_launch() { mid_launch_until_ = now_ns() + mid_launch_limit(); }
-
-void Session::expect_launches_so_far() {
-  expected_position_ = ring_.head();
-  expected_until_ = now_ns() + mid_launch_limit();
-}
 
 // Writes what has gathered, and tells the main thread what --kill needs to know.
 void Session::flush_and_publish() {
@@ -189,8 +198,6 @@ void Session::flush_and_publish() {
   }
   has_matched_ = filter.has_matched();
   if (filter.is_over() && !has_selected_all_.exchange(true)) eventfd_write(wake_fd_, 1);
-  // Last, so that whoever sees this position also sees what the launches before it have changed.
-  published_position_ = ring_.read_until();
 }
 
 // The first gap is written at once, so that a reader of the live log learns of it.

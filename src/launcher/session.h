@@ -35,12 +35,10 @@ class Session final : private collect::Channel {
   // Under --kill: ending the process now would cut a selected launch short.
   bool is_mid_launch() const { return now_ns() < mid_launch_until_; }
 
-  // The session is behind until it has read what the process had begun at expect_launches_so_far(), or for as
-  // long as --kill waits for a launch. Both are for the main thread.
-  void expect_launches_so_far();
-  bool is_behind() const {
-    return !has_selected_all_ && published_position_ < expected_position_ && now_ns() < expected_until_;
-  }
+  // Under --kill: no launch is selected but those that the process has begun. One that turns out to be
+  // counting may be spared. The session has as long for this as --kill gives a launch.
+  void end_selection(bool spares_counting);
+  bool is_ending_selection() const { return !has_selected_all_ && now_ns() < selection_ends_by_; }
 
   // The program has noticeably waited for its launches to be written, as of the last check_on().
   bool has_stalled() const { return std::cmp_greater(stalled_by_log_ns_, 200 * kMillisecond); }
@@ -72,8 +70,8 @@ class Session final : private collect::Channel {
   enum class Stop : std::uint8_t { kNo, kWithEnd, kWithoutEnd };
 
   struct Command {
-    wire::Purpose purpose;
     std::uint64_t position;
+    std::function<std::string()> act;
     std::promise<std::string> done;
   };
 
@@ -86,6 +84,7 @@ class Session final : private collect::Channel {
   wire::PinnedArea* pinned() const override { return has_pinned_area_ ? &memory_.pinned() : nullptr; }
   std::int64_t seen_alive_ns() const override { return seen_alive_ns_; }
   bool is_thread_gone(std::uint32_t tid) const;
+  std::future<std::string> post(std::function<std::string()> act);
   std::uint64_t obey_commands();
   std::uint64_t sink_activity() const;
   void extend_mid_launch();
@@ -117,7 +116,6 @@ class Session final : private collect::Channel {
   std::atomic<bool> has_matched_ = false;
   std::atomic<bool> has_selected_all_ = false;
   std::atomic<std::int64_t> mid_launch_until_ = 0;
-  std::atomic<std::uint64_t> published_position_ = 0;
   std::uint64_t selected_when_extended_ = 0;
   std::optional<std::uint64_t> missed_;  // As last put in the log.
   bool has_rested_ = true;
@@ -141,8 +139,8 @@ class Session final : private collect::Channel {
   std::uint64_t seen_stalled_ns_ = 0;
   std::uint64_t stalled_by_log_ns_ = 0;
   std::int64_t next_look_for_death_ = 0;
-  std::uint64_t expected_position_ = 0;
-  std::int64_t expected_until_ = 0;
+  std::optional<bool> has_spared_counting_;
+  std::int64_t selection_ends_by_ = 0;
   bool awaits_reader_ = false;
 
   std::mutex mutex_;

@@ -67,3 +67,22 @@ def test_a_launch_that_the_collector_has_yet_to_read_in_another_process_finishes
         """
     run = mock.trace(script(source), {"count": 1, "kill": True}, status=-signal.SIGTERM)
     assert [launch["status"] for launch in of_type(run.records, "launch")] == ["ok", "ok"]
+
+
+def test_processes_that_are_always_inside_a_launch_are_neither_cut_short_nor_awaited_to_their_count(mock):
+    source = """
+        launching = os.pipe()
+        is_slow = os.fork() == 0 or os.fork() == 0
+        function = load()
+        if is_slow:
+            launch(function, 0), os.write(launching[1], b"x")
+            during_launch(lambda: time.sleep(0.1))
+        else:
+            os.read(launching[0], 1), os.read(launching[0], 1)
+        while is_slow:
+            launch(function, 1)
+        launch_tags(2000), time.sleep(1000)
+        """
+    run = mock.trace(script(source), {"count": 2000, "kill": True}, status=-signal.SIGTERM)
+    launches = of_type(run.records, "launch")
+    assert {launch["status"] for launch in launches} == {"ok"} and 2000 < len(launches) < 3000

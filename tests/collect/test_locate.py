@@ -510,10 +510,10 @@ def killed_while_unread(mock, source, options):
         time.sleep(2.5)
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
-        records = parse(log.read())
+        text = log.read()
     mock.finish(process, -9)
-    assert len(of_type(records, "launch")) > 1
-    return [(each["kind"], each.get("seq")) for each in findings_in(records)]
+    assert len(text) > 1 << 16, "the pipe was never full"
+    return [(each["kind"], each.get("seq")) for each in findings_in(parse(text))]
 
 
 @pytest.mark.parametrize("options", [{}, {"check-finite": True}], ids=str)
@@ -534,8 +534,15 @@ def test_a_hang_after_the_main_thread_has_ended(mock, option):
 
 
 def test_a_wait_for_the_reader_of_the_log_is_no_hang(mock):
-    source = "steps(1), wait_for_test(), steps(*[2] * 100_000)"
-    assert killed_while_unread(mock, source, LOCATE | {"sync": True}) == []
+    source = """
+        call("cuStreamWaitValue32_v2", stream, control, 7, 0)
+        threading.Thread(target=steps, args=(1,)).start()
+        time.sleep(0.2), wait_for_test()
+        [allocate(64) for _ in range(2000)], time.sleep(0.2)
+        order.value = 7
+        time.sleep(1000)
+        """
+    assert killed_while_unread(mock, source, LOCATE | {"sync": True, "memory": True}) == []
 
 
 def test_sync_does_not_blame_a_launch_behind_the_one_that_hangs(mock):
