@@ -337,7 +337,6 @@ void ProcessTrace::on_watch(const wire::WatchEvent& event) {
   if (event.position == wire::kWatchedGemm)
     return state_.observer->watch_gemm(event, gemm_by_thread_[event.tid]);
   if (event.position == wire::kWatchedTransfer) return state_.observer->watch_transfer(event);
-  locator().streams().on_question(event.position);
   if (event.moment == wire::Moment::kEnd)
     locator().streams().on_return(event.position, static_cast<std::uint16_t>(event.status));
   const auto call = open_calls_.find(event.position);

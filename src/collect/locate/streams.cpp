@@ -186,13 +186,6 @@ void StreamProgress::on_return(std::uint64_t position, std::uint16_t status) {
   if (open != open_.end() && status != wire::kStatusUnfinished) close(lanes_.at(open->second), status);
 }
 
-void StreamProgress::on_question(std::uint64_t position) {
-  const auto open = open_.find(position);
-  if (open == open_.end()) return;
-  Lane& lane = lanes_.at(open->second);
-  if (std::get<0>(lane.seen) == position) lane.since_us = 0;
-}
-
 void StreamProgress::fail_open_call(std::uint32_t tid, std::uint16_t status) {
   const auto open = std::ranges::find(open_, tid, [](const auto& each) { return each.second.second; });
   if (open != open_.end()) on_return(open->first, status);

@@ -37,8 +37,6 @@ class StreamProgress {
   // A launch may be missing here.
   void add_lost() { has_lost_latest_ = true; }
   void on_return(std::uint64_t position, std::uint16_t status);
-  // The call has asked the collector something. It was not the GPU that kept it until the answer.
-  void on_question(std::uint64_t position);
   // The thread is in the call that has returned a fault.
   void fail_open_call(std::uint32_t tid, std::uint16_t status);
   void set_context(std::uint64_t stream, std::uint64_t context);
