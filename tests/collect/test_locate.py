@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import signal
 import textwrap
 import time
@@ -507,12 +508,13 @@ def killed_while_unread(mock, source, options):
         await_ready(process)
         pid = pid_in(where(mock, process))
         proceed(process)
+        with mock.log.open("w") as pipe:
+            wait_until(lambda: not select.select([], [pipe], [], 0)[1])
         time.sleep(2.5)
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
         text = log.read()
     mock.finish(process, -9)
-    assert len(text) > 1 << 16, "the pipe was never full"
     return [(each["kind"], each.get("seq")) for each in findings_in(parse(text))]
 
 
