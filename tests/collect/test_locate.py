@@ -30,7 +30,7 @@ def trace(tracer, source, options=LOCATE, env=PROGRAM_WAITS, status=0):
 
 
 def findings(run):
-    return list({finding["id"]: finding for finding in of_type(run.records, "finding")}.values())
+    return findings_in(run.records)
 
 
 def the_finding(run, kind):
