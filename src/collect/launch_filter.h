@@ -34,9 +34,9 @@ class LaunchFilter {
   std::uint64_t next_seq() const { return next_seq_; }
   std::uint64_t selected() const { return selected_; }
   bool has_matched() const { return matches_ > 0; }
-  bool has_counted_all() const { return is_cut_short_ || (options_.count && selected_ >= *options_.count); }
+  bool has_counted_all() const { return has_ended_ || (options_.count && selected_ >= *options_.count); }
   // For --kill, when another process has reached its count.
-  void cut_short() { is_cut_short_ = true; }
+  void end_selection() { has_ended_ = true; }
 
   // Under --layer, those of the launches so far.
   const SeenNames& layers() const { return layers_; }
@@ -102,7 +102,7 @@ class LaunchFilter {
 
   const TraceOptions& options_;
   bool is_paused_;
-  bool is_cut_short_ = false;
+  bool has_ended_ = false;
   std::uint64_t next_seq_ = 0;
   std::uint64_t matches_ = 0;
   std::uint64_t selected_ = 0;

@@ -118,7 +118,7 @@ class ProcessTrace final : public wire::EventHandler {
 
   Locator& locator() const { return *state_.locator; }
   const LaunchFilter& filter() const { return state_.filter; }
-  void end_selection() { state_.filter.cut_short(); }
+  void end_selection() { state_.filter.end_selection(); }
   const log::Sink& sink() const { return state_.log.sink(); }
   std::uint64_t recorded() const { return state_.log.counts().recorded; }
   // True until every launch selected so far has returned, and has all that the options ask for.

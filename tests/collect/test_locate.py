@@ -3,14 +3,24 @@
 import json
 import os
 import re
-import select
 import signal
 import textwrap
 import time
 
 import pytest
 
-from harness import await_ready, findings_in, of_type, parse, proceed, script, stopped, values, wait_until
+from harness import (
+    await_full,
+    await_ready,
+    findings_in,
+    of_type,
+    parse,
+    proceed,
+    script,
+    stopped,
+    values,
+    wait_until,
+)
 
 LOCATE = {"locate": True}
 MAY_WAIT = {"MOCK_MAY_WAIT": "1", "MOCK_PROGRAM_SYNCHRONIZES": "1"}
@@ -508,8 +518,7 @@ def killed_while_unread(mock, source, options):
         await_ready(process)
         pid = pid_in(where(mock, process))
         proceed(process)
-        with mock.log.open("w") as pipe:
-            wait_until(lambda: not select.select([], [pipe], [], 0)[1])
+        await_full(mock.log)
         time.sleep(2.5)
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))

@@ -17,6 +17,7 @@ from harness import (
     KSPY,
     PROGRAMS,
     SCENARIOS,
+    await_full,
     await_ready,
     of_type,
     parse,
@@ -360,7 +361,7 @@ def test_a_trace_that_is_stopped_has_the_launches_behind_a_hung_call(mock):
     process = mock.start(script(source))
     with mock.log.open() as log:
         await_ready(process)
-        time.sleep(0.3)  # The pipe fills.
+        await_full(mock.log)
         proceed(process)
         await_ready(process)
         process.kill()

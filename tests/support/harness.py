@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 import shutil
 import signal
 import subprocess
@@ -79,6 +80,11 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def await_full(fifo):
+    with fifo.open("w") as pipe:
+        wait_until(lambda: not select.select([], [pipe], [], 0)[1])
 
 
 @contextlib.contextmanager

@@ -24,16 +24,14 @@ Locator::Locator(TraceState& trace, OpenLaunches open_launches)
       streams_(trace.options.locate ? trace.channel.pinned() : nullptr, trace.process.launches_block),
       recorder_(trace.options.arguments, trace.process.host) {}
 
-std::int64_t Locator::present_us() const { return trace_.clock.present_us(); }
-
 void Locator::read_marks() {
-  streams_.look([this] { return present_us(); });
+  streams_.look([this] { return trace_.clock.present_us(); });
 }
 
 void Locator::look() {
-  const std::optional<std::int64_t> since_us = streams_.look([this] { return present_us(); });
+  const std::optional<std::int64_t> since_us = streams_.look([this] { return trace_.clock.present_us(); });
   has_work_ = since_us || !waits_.empty();
-  const std::int64_t now_us = present_us();
+  const std::int64_t now_us = trace_.clock.present_us();
   wire::PinnedArea* pinned = trace_.channel.pinned();
   if (pinned == nullptr || !since_us || now_us - std::max(*since_us, asked_us_) < kAskEveryUs) return;
   asked_us_ = now_us;
@@ -162,8 +160,8 @@ void Locator::on_fault(const wire::FaultEvent& event) {
   record.marked = trace_.options.locate;
   streams_.fail_open_call(event.tid, status);
   read_marks();
-  describe(streams_.sightings(), Occasion::kFault, present_us(), into_log(kKeptFacts));
-  if (record.marked) describe_waits(Occasion::kFault, present_us(), into_log(0));
+  describe(streams_.sightings(), Occasion::kFault, trace_.clock.present_us(), into_log(kKeptFacts));
+  if (record.marked) describe_waits(Occasion::kFault, trace_.clock.present_us(), into_log(0));
   streams_.note_fault();
   const Launch holder{.time_us = trace_.clock.to_unix_us(event.ticks),
                       .origin = {trace_.origins.stacks().find(event.stack)}};
@@ -181,11 +179,11 @@ void Locator::on_watched_fault(std::uint16_t status, wire::Api api, std::span<co
     const bool is_replay = suspects.front().observation->fault == "graph";
     for (const Launch& launch : suspects.first(std::min(suspects.size(), kMaxSuspects))) {
       sightings.push_back({launch, is_replay ? record::Unended::kInGraph : record::Unended::kRunning,
-                           is_replay ? check::kIsInFailedGraph : "", present_us()});
+                           is_replay ? check::kIsInFailedGraph : "", trace_.clock.present_us()});
     }
     sightings.back().omitted = suspects.size() - sightings.size();
   }
-  describe(std::move(sightings), Occasion::kFault, present_us(), into_log(kKeptFacts));
+  describe(std::move(sightings), Occasion::kFault, trace_.clock.present_us(), into_log(kKeptFacts));
   streams_.note_fault();
   record::Fault record;
   fault_ = record.status = status_name(api, status);
@@ -221,9 +219,9 @@ std::string Locator::where(const Launch* latest) {
   std::vector<Sighting> sightings = streams_.sightings();
   if (!trace_.options.locate && latest != nullptr)
     sightings.push_back({*latest, record::Unended::kUnknown, "it is the latest launch", latest->time_us});
-  describe(std::move(sightings), Occasion::kDump, present_us(), take);
+  describe(std::move(sightings), Occasion::kDump, trace_.clock.present_us(), take);
   if (lines == 0 && trace_.options.locate) add_line("no stream has a launch that has not ended");
-  describe_waits(Occasion::kDump, present_us(), take);
+  describe_waits(Occasion::kDump, trace_.clock.present_us(), take);
   if (!trace_.options.locate)
     add_line(
         "--locate would show the launch that each stream is in, and the threads that synchronize, copy or "
@@ -234,8 +232,8 @@ std::string Locator::where(const Launch* latest) {
 void Locator::dump() {
   if (!trace_.options.locate) return;
   read_marks();
-  describe(streams_.sightings(), Occasion::kDump, present_us(), into_log(0));
-  describe_waits(Occasion::kDump, present_us(), into_log(0));
+  describe(streams_.sightings(), Occasion::kDump, trace_.clock.present_us(), into_log(0));
+  describe_waits(Occasion::kDump, trace_.clock.present_us(), into_log(0));
 }
 
 // The marks also stand still once the driver has let go of the GPU, so only the time before that counts.

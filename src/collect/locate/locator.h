@@ -50,7 +50,6 @@ class Locator {
   // Takes each record, with the launches whose kernels and stacks it refers to.
   using Take = std::function<void(const record::Record&, std::initializer_list<const Launch*>)>;
 
-  std::int64_t present_us() const;
   void read_marks();
   void on_wait_end(const wire::WaitEndEvent& event);
   void on_fault(const wire::FaultEvent& event);

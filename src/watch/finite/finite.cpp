@@ -40,7 +40,6 @@ struct Work {
   const void* owner = nullptr;
   std::vector<SharedStep> steps;
   std::size_t judged = 0;
-  std::int64_t latest_us = 0;  // By TickClock::attended_us().
 };
 using WorkByOwner = std::unordered_map<const void*, std::shared_ptr<Work>>;
 
@@ -221,7 +220,6 @@ class FiniteCheck final : public Part {
     std::shared_ptr<Work>& work = owner != nullptr ? by_owner[owner] : alone;
     if (!work) work = std::make_shared<Work>(Work{owner});
     work->steps.push_back(step);
-    work->latest_us = trace_.clock.attended_us();
     waiting_.emplace_back(step, work);
     waiting_bytes_ += step->bytes;
     next_seq_ = std::max(next_seq_, launch.seq + 1);
@@ -260,8 +258,8 @@ class FiniteCheck final : public Part {
     if (is_ending) return "when the trace ended";
     if (waiting_bytes_ > kMaxWaitingBytes) return "when 128 MB of later launches were waiting";
     const bool is_on_gpu = step.job && step.job->state == wire::ScanState::kPlanned;
-    const bool is_late = is_on_gpu ? scans_->is_stuck(*step.job)
-                                   : trace_.clock.attended_us() - work.latest_us > wire::kWaitLimit / 1000;
+    const std::int64_t idle_us = trace_.clock.attended_us() - work.steps.back()->launch.read_us;
+    const bool is_late = is_on_gpu ? scans_->is_stuck(*step.job) : idle_us > wire::kWaitLimit / 1000;
     return is_late ? "after 10 s" : "";
   }
 
