@@ -139,7 +139,10 @@ class Collector {
   // each first ends its selection, and then tells whether a launch is left to wait for.
   static bool is_kill_due(const Sessions& live, std::int64_t counted_at) {
     const bool others_may_count = now_ns() - counted_at < kOthersGetToCount;
-    if (others_may_count && std::ranges::any_of(live, &Session::is_counting)) return false;
+    const auto is_busy = [](const auto& session) {
+      return session->is_counting() || session->is_mid_launch();
+    };
+    if (others_may_count && std::ranges::any_of(live, is_busy)) return false;
     for (const auto& session : live) session->end_selection(others_may_count);
     return std::ranges::none_of(live, &Session::is_ending_selection) &&
            std::ranges::none_of(live, &Session::is_mid_launch);

@@ -86,3 +86,20 @@ def test_processes_that_are_always_inside_a_launch_are_neither_cut_short_nor_awa
     run = mock.trace(script(source), {"count": 2000, "kill": True}, status=-signal.SIGTERM)
     launches = of_type(run.records, "launch")
     assert {launch["status"] for launch in launches} == {"ok"} and 2000 < len(launches) < 3000
+
+
+def test_a_process_that_launches_while_anothers_last_launch_lasts_is_recorded_too(mock):
+    source = """
+        loaded, launching, launched = os.pipe(), os.pipe(), os.pipe()
+        is_late = os.fork() == 0
+        function = load()
+        if is_late:
+            os.write(loaded[1], b"x"), os.read(launching[0], 1), time.sleep(0.3)
+        else:
+            os.read(loaded[0], 1)
+            during_launch(lambda: (os.write(launching[1], b"x"), os.read(launched[0], 1)) and None)
+        launch(function, 0), os.write(launched[1], b"x")
+        time.sleep(1000)
+        """
+    run = mock.trace(script(source), {"count": 1, "kill": True}, status=-signal.SIGTERM)
+    assert [launch["status"] for launch in of_type(run.records, "launch")] == ["ok", "ok"]
