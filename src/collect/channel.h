@@ -36,6 +36,8 @@ class Channel {
 
   // Under --locate and --sync, the monotonic time at which the process was last seen to live.
   virtual std::int64_t seen_alive_ns() const { return 0; }
+  // Under --locate, the monotonic time since which no mark has changed, if another thread has seen that.
+  virtual std::optional<std::int64_t> marks_still_since_ns() const { return std::nullopt; }
 };
 
 }  // namespace kspy::collect

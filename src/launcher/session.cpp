@@ -73,6 +73,10 @@ std::optional<std::int32_t> Session::command(std::uint32_t request, const wire::
   return std::nullopt;
 }
 
+std::optional<std::int64_t> Session::marks_still_since_ns() const {
+  return has_pinned_area_ ? standstill_.since_ns(memory_.pinned()) : std::nullopt;
+}
+
 bool Session::is_thread_gone(std::uint32_t tid) const {
   // In another pid namespace its thread ids mean nothing here.
   return process_.pid == pid_ && access(fmt::format("/proc/{}/task/{}", pid_, tid).c_str(), F_OK) != 0;
@@ -119,6 +123,7 @@ void Session::end_selection(bool spares_counting) {
   if (selection_ends_by_ == 0) selection_ends_by_ = now_ns() + mid_launch_limit();
   post([this, spares_counting] {
     if (!spares_counting || !trace_->filter().has_matched()) trace_->end_selection();
+    flush_and_publish();
     return std::string();
   });
 }
@@ -153,8 +158,10 @@ void Session::check_on() {
 
   const std::uint64_t activity = sink_activity();
   const bool has_written = has_moved(activity, seen_activity_);
-  count_stall(activity % 2 == 1);
-  awaits_reader_ = !is_sink_file_ && activity % 2 == 1;
+  const bool is_writing = activity % 2 == 1;
+  count_stall(is_writing);
+  awaits_reader_ = !is_sink_file_ && is_writing;
+  if (is_writing && options_.locate && has_pinned_area_) standstill_.watch(memory_.pinned());
   // The session's own thread can be held up in a write until long after the death. Without marks, only the
   // process can say that a wait has ended, which it cannot while its ring is full.
   const bool times_hangs = options_.locate || (options_.sync && !ring_.is_full());

@@ -6,6 +6,7 @@
 #include <deque>
 #include <future>
 
+#include "collect/locate/standstill.h"
 #include "collect/process_trace.h"
 #include "launcher/processes.h"
 #include "log/headway.h"
@@ -83,6 +84,7 @@ class Session final : private collect::Channel {
                                       std::span<std::byte> answer) override;
   wire::PinnedArea* pinned() const override { return has_pinned_area_ ? &memory_.pinned() : nullptr; }
   std::int64_t seen_alive_ns() const override { return seen_alive_ns_; }
+  std::optional<std::int64_t> marks_still_since_ns() const override;
   bool is_thread_gone(std::uint32_t tid) const;
   std::future<std::string> post(std::function<std::string()> act);
   std::uint64_t obey_commands();
@@ -124,6 +126,7 @@ class Session final : private collect::Channel {
   std::atomic<std::uint64_t> rounds_ = 0;
   std::atomic<std::uint64_t> recorded_ = 0;
   std::atomic<std::int64_t> seen_alive_ns_ = 0;
+  collect::Standstill standstill_;
   log::Headway headway_;
   std::atomic<bool> is_dozing_ = false;
   std::atomic<bool> is_finishing_ = false;

@@ -510,8 +510,8 @@ def test_sync_does_not_count_the_time_after_the_death(mock):
     assert 0 < launch["awaited_ns"] / 1000 < killed_us - launch["time_us"]
 
 
-def killed_while_unread(mock, source, options):
-    """The program waits for the test once, and then fills the pipe. Returns the findings."""
+def killed_while_unread(mock, source, options, by=signal.SIGKILL):
+    """The program waits for the test once, and then fills the pipe. Any signal but SIGKILL is its own."""
     os.mkfifo(mock.log)
     process = mock.start(program(mock, source), options, MAY_WAIT)
     with mock.log.open() as log:
@@ -519,11 +519,12 @@ def killed_while_unread(mock, source, options):
         pid = pid_in(where(mock, process))
         proceed(process)
         await_full(mock.log)
-        time.sleep(2.5)
-        os.kill(pid, signal.SIGKILL)
+        if by == signal.SIGKILL:
+            time.sleep(3)
+            os.kill(pid, signal.SIGKILL)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}"))
         text = log.read()
-    mock.finish(process, -9)
+    mock.finish(process, -by)
     return [(each["kind"], each.get("seq")) for each in findings_in(parse(text))]
 
 
@@ -531,6 +532,22 @@ def killed_while_unread(mock, source, options):
 def test_a_hang_goes_on_while_the_log_is_not_read(mock, options):
     source = "order.value = -1; steps(1), wait_for_test(), steps(*[2] * 500, on=other), sync()"
     assert killed_while_unread(mock, source, LOCATE | options) == [("hang", 0)]
+
+
+# The pause is for the collector, which has the pipe to fill before it could see the last launch.
+UNREAD = "steps(1), wait_for_test(), steps(*[2] * 500, on=other), time.sleep(0.3); order.value = -3; "
+
+
+@pytest.mark.parametrize("then", ["sync()", "steps(4), time.sleep(1000)"])
+def test_a_hang_that_begins_and_is_killed_while_the_log_is_not_read(mock, then):
+    assert killed_while_unread(mock, f"{UNREAD}steps(3), {then}", LOCATE) == [("hang", 501)]
+
+
+@pytest.mark.parametrize("then", ["sync()", "time.sleep(1000)"])
+def test_a_long_load_of_code_is_no_hang_while_the_log_is_not_read(mock, then):
+    load = "from cuda_driver import during_launch; during_launch(lambda: time.sleep(1.5)), steps(3)"
+    source = f"{UNREAD}{load}, signal.setitimer(signal.ITIMER_REAL, 0.05), {then}"
+    assert killed_while_unread(mock, source, LOCATE, by=signal.SIGALRM) == []
 
 
 @pytest.mark.parametrize("option", ["locate", "sync"])

@@ -77,8 +77,25 @@ void Locator::name_caller(record::HostCall& record, const Launch& holder) {
   record.stack_id = holder.origin.stack->definition->id;
 }
 
+// A slow reader of the log can keep a launch from being seen until long after it began. The marks then tell
+// since when its stream has stood still. They also stand still while its call loads code, so the time counts
+// only from its thread's next launch or wait.
+void Locator::backdate(std::span<Sighting> sightings) const {
+  const auto still_ns = sightings.empty() ? std::nullopt : trace_.channel.marks_still_since_ns();
+  if (!still_ns) return;
+  for (Sighting& seen : sightings) {
+    std::int64_t counts_from_us =
+        trace_.process.launches_block ? seen.launch.time_us : seen.followed_us.value_or(INT64_MAX);
+    const auto wait = waits_.find(seen.launch.event.call.tid);
+    if (wait != waits_.end() && wait->second.since_us >= seen.launch.time_us)
+      counts_from_us = std::min(counts_from_us, wait->second.since_us);
+    seen.since_us = std::min(seen.since_us, std::max(counts_from_us, trace_.clock.unix_us(*still_ns)));
+  }
+}
+
 void Locator::describe(std::vector<Sighting> sightings, std::string_view occasion, std::int64_t until_us,
                        const Take& take) {
+  backdate(sightings);
   record::Unended record;
   for (Sighting& seen : sightings) {
     Launch& launch = seen.launch;

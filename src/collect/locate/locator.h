@@ -54,6 +54,7 @@ class Locator {
   void on_wait_end(const wire::WaitEndEvent& event);
   void on_fault(const wire::FaultEvent& event);
   void name_caller(record::HostCall& record, const Launch& holder);
+  void backdate(std::span<Sighting> sightings) const;
   void describe(std::vector<Sighting> sightings, std::string_view occasion, std::int64_t until_us,
                 const Take& take);
   void describe_waits(std::string_view occasion, std::int64_t until_us, const Take& take);

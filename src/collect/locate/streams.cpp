@@ -324,11 +324,13 @@ void StreamProgress::sight_first(const Work& work, std::optional<Progress> progr
 // `seen` is empty at first.
 void StreamProgress::sight_lane(const Lane& lane, std::vector<Sighting>& seen) const {
   bool is_held_up = false, has_found = false;
+  std::optional<std::int64_t> followed_us;
   for (const Work& work : lane.queue) {
     const std::optional<Progress> progress = progress_of(work);
     if (work.is_reported || progress == Progress::kEnded) continue;
     if (has_found) {
       if (!seen.empty()) seen.back().queued += work.launches;
+      if (!followed_us) followed_us = work.launch.time_us;
     } else if (is_refused(work)) {
       is_held_up = true;
     } else if (work.has_stray_copy && !work.graph) {
@@ -341,7 +343,10 @@ void StreamProgress::sight_lane(const Lane& lane, std::vector<Sighting>& seen) c
     }
   }
   if (!seen.empty()) seen.front().omitted += lane.omitted;
-  for (Sighting& each : seen) each.since_us = lane.since_us;
+  for (Sighting& each : seen) {
+    each.since_us = lane.since_us;
+    each.followed_us = followed_us;
+  }
 }
 
 std::vector<Sighting> StreamProgress::sightings(std::optional<std::uint64_t> context) const {

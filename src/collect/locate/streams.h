@@ -16,6 +16,8 @@ struct Sighting {
   Launch launch;                   // Without a `kernel` if it stands for kernels that kspy cannot see.
   std::string_view state, reason;  // As in record::Unended.
   std::int64_t since_us = 0;       // When its stream was first seen there.
+  // Its thread's next launch on the stream shows that its own call had returned by then.
+  std::optional<std::int64_t> followed_us;
   std::uint64_t queued = 0, omitted = 0;
   std::optional<Origin> replay;  // For a graph's kernel, whose own origin is that of its graph capture.
   std::shared_ptr<const HloOperation> added_by;
