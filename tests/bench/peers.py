@@ -28,7 +28,9 @@ for case in scope["CASES"]:
     except RuntimeError as error:
         print("error:", error, "in", case.__name__)
 """
-TELLING = re.compile(r"error:|Error:|ERROR SUMMARY|Invalid __|=+ +(at|by thread|Address) |torch_\w+\.py")
+TELLING = re.compile(
+    r"error:|Error:|ERROR SUMMARY|Invalid __|=+ +(at|by thread|Address) |torch_\w+\.py|_lock"
+)
 
 
 def show(title: str, command: Command) -> None:
@@ -40,12 +42,17 @@ def show(title: str, command: Command) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="a build or an installed tree")
-    prefix = parser.parse_args().prefix
+    parser.add_argument("--programs", type=Path, default=WORKLOADS.parents[2] / "build-gpu/programs")
+    arguments = parser.parse_args()
     sanitizer: Command = ["compute-sanitizer", "--print-limit=1"]
     with tempfile.TemporaryDirectory() as scratch:
-        kspy: Command = [prefix / "bin/kspy", "run", "-f", "-o", Path(scratch) / "log.jsonl"]
-        for case in ("bad_index", "int32_offset", "in_graph"):
-            program: Command = [sys.executable, WORKLOADS / "torch_faults.py", case]
+        kspy: Command = [arguments.prefix / "bin/kspy", "run", "-f", "-o", Path(scratch) / "log.jsonl"]
+        programs: dict[str, Command] = {
+            case: [sys.executable, WORKLOADS / "torch_faults.py", case]
+            for case in ("bad_index", "int32_offset", "in_graph")
+        }
+        programs["lost_lock"] = [arguments.programs / "lost_lock"]
+        for case, program in programs.items():
             show(f"{case}, untraced", program)
             show(f"{case}, CUDA_LAUNCH_BLOCKING=1", ["env", "CUDA_LAUNCH_BLOCKING=1", *program])
             show(f"{case}, compute-sanitizer", [*sanitizer, *program])
