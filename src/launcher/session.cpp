@@ -161,7 +161,12 @@ void Session::check_on() {
   const bool is_writing = activity % 2 == 1;
   count_stall(is_writing);
   awaits_reader_ = !is_sink_file_ && is_writing;
-  if (is_writing && options_.locate && has_pinned_area_) standstill_.watch(memory_.pinned());
+  // A full ring may hold up the very thread that a kernel waits for, or the report of a fault.
+  if (ring_.is_full()) {
+    standstill_.forget();
+  } else if (is_writing && !is_dozing_ && options_.locate && has_pinned_area_) {
+    standstill_.watch(memory_.pinned());
+  }
   // The session's own thread can be held up in a write until long after the death. Without marks, only the
   // process can say that a wait has ended, which it cannot while its ring is full.
   const bool times_hangs = options_.locate || (options_.sync && !ring_.is_full());

@@ -543,6 +543,19 @@ def test_a_hang_that_begins_and_is_killed_while_the_log_is_not_read(mock, then):
     assert killed_while_unread(mock, f"{UNREAD}steps(3), {then}", LOCATE) == [("hang", 501)]
 
 
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("order.value = 3; steps(3, 4)", [("fault", 501)]),
+        ("steps(3, 4), call('cuDevicePrimaryCtxRelease_v2', 0)", []),
+        ("steps(3, 4), steps(*[2] * 70_000, on=other); order.value = 0", []),
+    ],
+    ids=["fault", "context's end", "full ring"],
+)
+def test_what_else_stops_the_marks_is_no_hang_while_the_log_is_not_read(mock, source, found):
+    assert killed_while_unread(mock, f"{UNREAD}{source}; time.sleep(1000)", LOCATE) == found
+
+
 @pytest.mark.parametrize("then", ["sync()", "time.sleep(1000)"])
 def test_a_long_load_of_code_is_no_hang_while_the_log_is_not_read(mock, then):
     load = "from cuda_driver import during_launch; during_launch(lambda: time.sleep(1.5)), steps(3)"

@@ -84,8 +84,8 @@ void Locator::backdate(std::span<Sighting> sightings) const {
   const auto still_ns = sightings.empty() ? std::nullopt : trace_.channel.marks_still_since_ns();
   if (!still_ns) return;
   for (Sighting& seen : sightings) {
-    std::int64_t counts_from_us =
-        trace_.process.launches_block ? seen.launch.time_us : seen.followed_us.value_or(INT64_MAX);
+    const bool call_waits = trace_.process.launches_block && seen.state != record::Unended::kQueued;
+    std::int64_t counts_from_us = call_waits ? seen.launch.time_us : seen.followed_us.value_or(INT64_MAX);
     const auto wait = waits_.find(seen.launch.event.call.tid);
     if (wait != waits_.end() && wait->second.since_us >= seen.launch.time_us)
       counts_from_us = std::min(counts_from_us, wait->second.since_us);
@@ -95,7 +95,8 @@ void Locator::backdate(std::span<Sighting> sightings) const {
 
 void Locator::describe(std::vector<Sighting> sightings, std::string_view occasion, std::int64_t until_us,
                        const Take& take) {
-  backdate(sightings);
+  // The marks of a context that has failed or ended stand still too.
+  if (occasion == Occasion::kEnd || occasion == Occasion::kDump) backdate(sightings);
   record::Unended record;
   for (Sighting& seen : sightings) {
     Launch& launch = seen.launch;

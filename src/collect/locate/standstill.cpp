@@ -1,5 +1,7 @@
 #include "collect/locate/standstill.h"
 
+#include <algorithm>
+
 namespace kspy::collect {
 namespace {
 
@@ -17,13 +19,23 @@ std::uint64_t sum_of_marks(const wire::PinnedArea& area) {
 
 }  // namespace
 
-void Standstill::watch(const wire::PinnedArea& area) {
+void Standstill::watch(wire::PinnedArea& area) {
   if (now_ns() < next_look_ns_) return;
   const std::uint64_t sum = sum_of_marks(area);
   const std::int64_t now = now_ns();
   next_look_ns_ = now + kLookEvery;
   const std::lock_guard lock(mutex_);
-  if (!latest_ || latest_->sum != sum) latest_ = {sum, now};
+  if (!latest_ || latest_->sum != sum) {
+    latest_ = {sum, now};
+  } else if (!std::ranges::all_of(area.launch_marks, wire::is_free_mark)) {
+    // A fault leaves the same marks as a hang.
+    area.ask_for_faults();
+  }
+}
+
+void Standstill::forget() {
+  const std::lock_guard lock(mutex_);
+  latest_.reset();
 }
 
 std::optional<std::int64_t> Standstill::since_ns(const wire::PinnedArea& area) const {

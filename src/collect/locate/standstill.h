@@ -12,7 +12,8 @@ namespace kspy::collect {
 class Standstill {
  public:
   // May be called often, and looks a few times a second.
-  void watch(const wire::PinnedArea& area);
+  void watch(wire::PinnedArea& area);
+  void forget();
 
   // A monotonic time, if no mark has changed since watch() last looked.
   std::optional<std::int64_t> since_ns(const wire::PinnedArea& area) const;
